@@ -1,0 +1,50 @@
+package(default_visibility = [
+    "//examples:__subpackages__",
+    "//nvls:__subpackages__",
+    "//pg:__subpackages__",
+    "//tests:__subpackages__",
+    "//tools:__subpackages__",
+])
+
+cc_library(
+    name = "status_macros",
+    hdrs = ["status_macros.h"],
+    deps = ["@cohort_deps//:absl"],
+)
+
+cc_library(
+    name = "library",
+    srcs = ["library.cc"],
+    hdrs = ["library.h"],
+    linkopts = ["-ldl"],
+    deps = ["@cohort_deps//:absl"],
+)
+
+cc_library(
+    name = "driver",
+    srcs = ["driver.cc"],
+    hdrs = ["driver.h"],
+    deps = [
+        ":library",
+        ":status_macros",
+        "@cohort_deps//:nvidia_headers",
+    ],
+)
+
+cc_library(
+    name = "nccl",
+    srcs = ["nccl.cc"],
+    hdrs = ["nccl.h"],
+    deps = [
+        ":library",
+        ":status_macros",
+        "@cohort_deps//:nvidia_headers",
+    ],
+)
+
+cc_library(
+    name = "device",
+    srcs = ["device.cc"],
+    hdrs = ["device.h"],
+    deps = [":driver"],
+)

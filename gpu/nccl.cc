@@ -1,0 +1,78 @@
+#include "gpu/nccl.h"
+
+#include <cstddef>
+
+#include "absl/base/no_destructor.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "gpu/library.h"
+
+namespace cohort::gpu {
+namespace {
+
+static_assert(offsetof(NcclConfig, net_name) == offsetof(ncclConfig_t, netName));
+static_assert(offsetof(NcclConfig, collnet_enable) == offsetof(ncclConfig_t, collnetEnable));
+#if NCCL_VERSION_CODE >= 23200
+static_assert(offsetof(NcclConfig, nvls_host_mode) == offsetof(ncclConfig_t, nvlsHostMode));
+#endif
+
+constexpr const char* kNoText = nullptr;
+
+absl::StatusOr<Nccl> LoadNccl() {
+  COHORT_ASSIGN_OR_RETURN(const Library library, Library::Open("libnccl.so.2"));
+  Nccl nccl;
+#define COHORT_BIND(name) library.Bind<ncclInvalidUsage>(#name, nccl.name);
+  COHORT_NCCL_FUNCTIONS(COHORT_BIND)
+  COHORT_BIND(ncclCommSuspend)
+  COHORT_BIND(ncclCommResume)
+  COHORT_BIND(ncclCommMemStats)
+#undef COHORT_BIND
+  library.Bind<kNoText>("ncclGetErrorString", nccl.ncclGetErrorString);
+  library.Bind<kNoText>("ncclGetLastError", nccl.ncclGetLastError);
+  nccl.path = library.path();
+  COHORT_RETURN_IF_ERROR(COHORT_NCCL(nccl, ncclGetVersion, &nccl.version));
+  if (nccl.version < kNcclOldestSupported) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(nccl.path, " is NCCL ", NcclVersionText(nccl.version), "; install ",
+                     NcclVersionText(kNcclOldestSupported), " or later"));
+  }
+  return nccl;
+}
+
+absl::StatusCode StatusCodeOf(ncclResult_t result) {
+  switch (result) {
+    case ncclInvalidArgument:
+      return absl::StatusCode::kInvalidArgument;
+    case ncclInvalidUsage:
+      return absl::StatusCode::kFailedPrecondition;
+    case ncclRemoteError:
+      return absl::StatusCode::kUnavailable;
+    default:
+      return absl::StatusCode::kInternal;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<const Nccl*> Nccl::Load() {
+  // Never destroyed: a thread that was set aside may still use the table while the process exits.
+  static const absl::NoDestructor<absl::StatusOr<Nccl>> nccl(LoadNccl());
+  if (!nccl->ok()) return nccl->status();
+  return &**nccl;
+}
+
+absl::Status Nccl::Error(ncclResult_t result, const char* function) const {
+  std::string message = absl::StrCat(function, " failed with NCCL error ", static_cast<int>(result),
+                                     ", ", absl::NullSafeStringView(ncclGetErrorString(result)));
+  // One buffer for the whole process, so the text may belong to another thread's call.
+  const std::string_view detail =
+      absl::StripAsciiWhitespace(absl::NullSafeStringView(ncclGetLastError(nullptr)));
+  if (!detail.empty()) absl::StrAppend(&message, " [NCCL's last warning: ", detail, "]");
+  return absl::Status(StatusCodeOf(result), message);
+}
+
+std::string NcclVersionText(int version) {
+  return absl::StrCat(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
+}  // namespace cohort::gpu

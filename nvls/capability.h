@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "gpu/device.h"
+
+namespace cohort::nvls {
+
+// OK if the device can bind multicast memory; otherwise why not and what would change that.
+absl::Status MulticastSupport(const gpu::Device& device);
+
+// OK if NCCL will use NVLS on the device: MulticastSupport, and no setting turns it off.
+absl::Status NvlsSupport(const gpu::Device& device);
+
+// Why a multicast object could not be bound.
+enum class BindFailure { kNone, kSlotsExhausted, kFabricNotReady, kOutOfMemory, kUnknown };
+
+// Says what the failure is and what to do, in a sentence.
+std::string Explain(BindFailure failure);
+
+struct Probe {
+  int slots = 0;                             // How many could be bound at once.
+  BindFailure failure = BindFailure::kNone;  // What stopped it short of the number wanted.
+  absl::Status error;                        // The call behind `failure`.
+};
+
+// Binds up to `wanted` small multicast objects at once and gives them all back, on every path. It
+// needs no other process, but a second visible GPU, on which it makes no context; without one the
+// failure is kUnknown. A driver call can block, so call it on a worker.
+Probe ProbeSlots(const std::shared_ptr<const gpu::Device>& device, int wanted);
+
+}  // namespace cohort::nvls

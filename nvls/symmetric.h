@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "gpu/device.h"
+
+namespace cohort::nvls {
+
+// The members of a group, as an allocation needs them. All members make the same calls in order.
+class Peers {
+ public:
+  virtual ~Peers() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  // No wait may last beyond it.
+  virtual absl::Time deadline() const = 0;
+
+  // Runs a step that may block on a worker, with the device current, and waits for it until the
+  // deadline or a peer's failure. The step may outlive the wait, so it must own what it touches.
+  virtual absl::Status Run(std::function<absl::Status()> step) = 0;
+
+  // Gives all members every member's value, or else the same error: the first one that a member
+  // passed, or a timeout.
+  virtual absl::StatusOr<std::vector<std::string>> Exchange(absl::StatusOr<std::string> mine) = 0;
+};
+
+// One allocation on each member, mapped into all of them and, if asked, bound to a multicast
+// object. Its memory is fit for NCCL's registration and windows.
+class SymmetricMemory {
+ public:
+  // Empty: the owner enrols it for release first, and then calls Allocate.
+  explicit SymmetricMemory(std::shared_ptr<const gpu::Device> device);
+  ~SymmetricMemory();
+
+  // Collective; all members get the same verdict. `multicast` must be equal on all. After a
+  // failure, Release gives back whatever was made.
+  absl::Status Allocate(Peers& peers, size_t bytes, bool multicast);
+
+  // Local. Waits for any step that is still running, then unbinds, unmaps and frees. Carries on
+  // past errors and returns the first. Can be repeated.
+  absl::Status Release();
+
+  size_t bytes() const;                     // Rounded up to the allocation granularity.
+  const std::vector<void*>& peers() const;  // Each member's memory, by rank.
+  void* multicast() const;                  // Null if none was asked for.
+};
+
+}  // namespace cohort::nvls

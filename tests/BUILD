@@ -1,0 +1,1 @@
+# Test macros: see defs.bzl.

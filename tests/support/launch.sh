@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# usage: launch.sh host|sim|gpu RANKS [MPIRUN OPTIONS] PROGRAM [ARGUMENTS]
+# Starts a test's ranks on this machine, apart from any other test's. RANKS 0 runs without mpirun.
+# Run from a folder that holds tests/: the runfiles root, or a bundle.
+set -euo pipefail
+on=$1 ranks=$2
+shift 2
+
+# Parallel jobs collide in shared memory unless each has a folder of its own.
+scratch=$(mktemp -d /dev/shm/cohort-test.XXXXXX)
+trap 'rm -rf "$scratch"' EXIT
+export TMPDIR=$scratch OMPI_MCA_btl_vader_backing_directory=$scratch
+export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
+export OMPI_MCA_plm=isolated OMPI_MCA_mpi_yield_when_idle=1 COHORT_TEST_ON=$on
+export PATH=${COHORT_TOOLCHAIN:-/usr}/bin:$PATH
+unset TEST_PREMATURE_EXIT_FILE
+if ((EUID == 0)); then
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+fi
+
+command=("$@")
+((ranks == 0)) || command=(mpirun --oversubscribe --bind-to none -n "$ranks" "$@")
+case $on in
+  host) export CUDA_VISIBLE_DEVICES= ;;
+  sim) command=(tests/sim/simulate.sh "$PWD/tests/sim" "${command[@]}") ;;
+  gpu) export LD_LIBRARY_PATH=${COHORT_LIBRARY_PATH:-${LD_LIBRARY_PATH:-}} ;;
+  *) echo "launch.sh: unknown platform $on" >&2 && exit 2 ;;
+esac
+"${command[@]}"

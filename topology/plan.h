@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "topology/config.h"
+#include "topology/layout.h"
+#include "topology/members.h"
+
+namespace cohort::internal {
+
+// One communicator that a rank takes part in. All its members plan it alike.
+struct PlannedCommunicator {
+  std::string name;  // Of the first group on it; unique within a rank's plan.
+  Members members;
+  std::string lane;  // Communicators are interchangeable only within one; empty under kNone.
+  GroupOptions options;
+  bool cpu = false;  // A CPU twin's.
+};
+
+struct PlannedGroup {
+  std::string name;  // A kind, or a kind followed by "-cpu".
+  int communicator;  // An index into Plan::communicators.
+};
+
+// One rank's part of a layout. Communicators come in an order that all ranks share, and include
+// those of one member, which a registry makes only on demand.
+struct Plan {
+  std::vector<PlannedGroup> groups;
+  std::vector<PlannedCommunicator> communicators;
+};
+
+// Closed form: time and memory do not depend on the world's size. Empty for a rank that the
+// layout does not cover.
+Plan MakePlan(const Layout& layout, int rank, Sharing sharing);
+
+// The lane of a kind: "pipeline", "gradients", "dispatch", "context", "weights" or "model".
+std::string_view LaneOf(std::string_view kind);
+
+// Refuses values that NCCL would, and spells net_name as NCCL does.
+absl::StatusOr<GroupOptions> CheckedOptions(GroupOptions options);
+
+// The options that keep groups from sharing, as text that is equal when they are.
+std::string SharingKey(const GroupOptions& options);
+
+}  // namespace cohort::internal
