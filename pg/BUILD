@@ -1,0 +1,49 @@
+# The public API. Its implementation is in core/, and the parts that need MPI in mpi/.
+
+cc_library(
+    name = "headers",
+    hdrs = [
+        "attachment.h",
+        "bootstrap.h",
+        "group.h",
+        "options.h",
+        "registry.h",
+        "report.h",
+        "types.h",
+    ],
+    visibility = ["//pg:__subpackages__"],
+    deps = [
+        "//topology:config",
+        "//topology:members",
+        "@cohort_deps//:absl",
+    ],
+)
+
+cc_library(
+    name = "pg",
+    visibility = ["//visibility:public"],
+    deps = [
+        ":headers",
+        "//pg/core",
+    ],
+)
+
+cc_library(
+    name = "mpi_header",
+    hdrs = ["mpi.h"],
+    visibility = ["//pg:__subpackages__"],
+    deps = [
+        ":headers",
+        "@cohort_deps//:mpi",
+    ],
+)
+
+cc_library(
+    name = "mpi",
+    visibility = ["//visibility:public"],
+    deps = [
+        ":mpi_header",
+        ":pg",
+        "//pg/mpi",
+    ],
+)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "pg/bootstrap.h"
+#include "pg/group.h"
+
+namespace cohort {
+
+// A bootstrap over the ranks of `comm`. Registry::Create duplicates it, which is collective, and
+// then leaves it alone. Cohort never initializes or finalizes MPI.
+//
+// Below MPI_THREAD_MULTIPLE, Cohort calls MPI only on the thread that called Cohort, so make
+// lifecycle calls and host collectives on a thread that may call MPI. Abort is safe on any thread.
+std::unique_ptr<Bootstrap> MpiBootstrap(MPI_Comm comm);
+
+// The MPI communicator of a host group. It belongs to the registry, as Group::nccl()'s does.
+absl::StatusOr<MPI_Comm> MpiCommOf(const Group& group);
+
+// For Registry::Borrow.
+NativeCommunicator Native(MPI_Comm comm);
+
+}  // namespace cohort
