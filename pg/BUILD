@@ -47,3 +47,20 @@ cc_library(
         "//pg/mpi",
     ],
 )
+
+cc_library(
+    name = "store_header",
+    hdrs = ["store.h"],
+    visibility = ["//pg:__subpackages__"],
+    deps = [":headers"],
+)
+
+cc_library(
+    name = "store",
+    visibility = ["//visibility:public"],
+    deps = [
+        ":pg",
+        ":store_header",
+        "//pg/store",
+    ],
+)

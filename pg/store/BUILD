@@ -1,0 +1,4 @@
+cc_library(
+    name = "store",
+    visibility = ["//pg:__pkg__"],
+)
