@@ -2,6 +2,7 @@
 
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -28,14 +29,19 @@ struct Demand {
   int priority = 0;       // Negative never wants NVLS.
 };
 
+// Adds one communicator to the demand of its name. One that takes no slots is left out.
+void AddDemand(std::vector<Demand>& demands, int nccl_version, std::string_view name,
+               int local_members, int priority);
+
 struct Grant {
   std::set<std::string> without_nvls;  // The names that must be made without it.
   int slots = 0;                       // What the others take.
 };
 
 // Fits demands into `available` slots: by priority, then local members, then name. The same input,
-// in any order, gives the same answer. Unless `may_deny`, all must fit: the ResourceExhausted error
-// says how many multicast slots are needed, by whom, and what would fit.
+// in any order, gives the same answer. Unless `may_deny`, all must fit, those of negative priority
+// too: the ResourceExhausted error says how many multicast slots are needed, by whom, and what
+// would fit.
 absl::StatusOr<Grant> Decide(std::vector<Demand> demands, int available, bool may_deny);
 
 }  // namespace cohort::nvls

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,15 +23,18 @@ class Members {
   // Sorts the ranks. Refuses a negative or a repeated one.
   static absl::StatusOr<Members> Of(absl::Span<const int> ranks);
 
-  int size() const;
+  int size() const { return size_; }
   bool empty() const { return size() == 0; }
   // The member at a place in [0, size()).
   int operator[](int place) const;
   std::optional<int> PlaceOf(int rank) const;
   bool Contains(int rank) const { return PlaceOf(rank).has_value(); }
 
-  // The members at the given places. Constant time when this set is a range.
+  // The members at the given places, which must lie in [0, size()). Constant time when either set
+  // is a range.
   Members Select(const Members& places) const;
+  // The union of `times` copies of this set, each `stride` (positive) ranks above the one before.
+  Members Repeat(int times, int stride) const;
 
   std::vector<int> ToVector() const;
   // Such as "0-3, 8, 12". Very long lists are cut, and say how many ranks they hold.
@@ -38,6 +43,27 @@ class Members {
   uint64_t Fingerprint() const;
 
   friend bool operator==(const Members& a, const Members& b);
+
+ private:
+  struct Axis {
+    int size = 1;
+    int stride = 0;
+    friend bool operator==(const Axis&, const Axis&) = default;
+  };
+
+  static Members OfSorted(std::vector<int> ranks);
+  Members Slice(int place, int count) const;
+  bool IsWholeLattice() const;
+
+  // The set is entries [skip_, skip_ + size_) of an ascending sequence, each plus base_. The
+  // sequence is list_ or else the lattice that the axes span, innermost first. No axis in use has
+  // size 1 or merely continues the one before, so a whole lattice has just one form.
+  std::shared_ptr<const std::vector<int>> list_;
+  std::array<Axis, 3> axes_ = {};
+  int axis_count_ = 0;
+  int base_ = 0;
+  int skip_ = 0;
+  int size_ = 0;
 };
 
 }  // namespace cohort

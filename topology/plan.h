@@ -1,13 +1,13 @@
 #pragma once
 
-#include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "topology/config.h"
+#include "topology/kinds.h"
 #include "topology/layout.h"
 #include "topology/members.h"
+#include "topology/options.h"
 
 namespace cohort::internal {
 
@@ -35,14 +35,5 @@ struct Plan {
 // Closed form: time and memory do not depend on the world's size. Empty for a rank that the
 // layout does not cover.
 Plan MakePlan(const Layout& layout, int rank, Sharing sharing);
-
-// The lane of a kind: "pipeline", "gradients", "dispatch", "context", "weights" or "model".
-std::string_view LaneOf(std::string_view kind);
-
-// Refuses values that NCCL would, and spells net_name as NCCL does.
-absl::StatusOr<GroupOptions> CheckedOptions(GroupOptions options);
-
-// The options that keep groups from sharing, as text that is equal when they are.
-std::string SharingKey(const GroupOptions& options);
 
 }  // namespace cohort::internal

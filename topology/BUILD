@@ -1,0 +1,61 @@
+package(default_visibility = ["//:__subpackages__"])
+
+cc_library(
+    name = "version",
+    hdrs = ["version.h"],
+)
+
+cc_library(
+    name = "config",
+    hdrs = ["config.h"],
+)
+
+cc_library(
+    name = "members",
+    srcs = ["members.cc"],
+    hdrs = ["members.h"],
+    deps = ["@cohort_deps//:absl"],
+)
+
+cc_library(
+    name = "names",
+    srcs = ["names.cc"],
+    hdrs = ["names.h"],
+    deps = ["@cohort_deps//:absl"],
+)
+
+cc_library(
+    name = "layout",
+    srcs = [
+        "grid.cc",
+        "kinds.cc",
+        "layout.cc",
+        "options.cc",
+    ],
+    hdrs = [
+        "grid.h",
+        "kinds.h",
+        "layout.h",
+        "options.h",
+    ],
+    deps = [
+        ":config",
+        ":members",
+        ":names",
+    ],
+)
+
+cc_library(
+    name = "plan",
+    srcs = ["plan.cc"],
+    hdrs = [
+        "domain.h",
+        "plan.h",
+    ],
+    deps = [":layout"],
+)
+
+alias(
+    name = "domain",
+    actual = ":plan",
+)
