@@ -64,3 +64,34 @@ cc_library(
         "//pg/store",
     ],
 )
+
+cc_library(
+    name = "c_header",
+    hdrs = ["c_api.h"],
+    visibility = ["//pg:__subpackages__"],
+)
+
+cc_library(
+    name = "c_api",
+    visibility = ["//visibility:public"],
+    deps = [":c_header"],
+)
+
+cc_library(
+    name = "c_mpi_header",
+    hdrs = ["c_api_mpi.h"],
+    visibility = ["//pg:__subpackages__"],
+    deps = [
+        ":c_header",
+        "@cohort_deps//:mpi",
+    ],
+)
+
+cc_library(
+    name = "c_api_mpi",
+    visibility = ["//visibility:public"],
+    deps = [
+        ":c_api",
+        ":c_mpi_header",
+    ],
+)
