@@ -48,3 +48,10 @@ cc_library(
     hdrs = ["device.h"],
     deps = [":driver"],
 )
+
+cc_library(
+    name = "staging",
+    srcs = ["staging.cc"],
+    hdrs = ["staging.h"],
+    deps = [":device"],
+)

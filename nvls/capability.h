@@ -19,6 +19,13 @@ enum class BindFailure { kNone, kSlotsExhausted, kFabricNotReady, kOutOfMemory, 
 // Says what the failure is and what to do, in a sentence.
 std::string Explain(BindFailure failure);
 
+// What the error of a multicast call means. The driver says "out of memory" for any lack of
+// resources, so the device's free memory tells the two apart: call it before releasing anything.
+BindFailure Diagnose(const gpu::Device& device, const absl::Status& error);
+
+// The error, explained: ResourceExhausted for slots or memory, Unavailable for the fabric.
+absl::Status BindError(BindFailure failure, const absl::Status& error);
+
 struct Probe {
   int slots = 0;                             // How many could be bound at once.
   BindFailure failure = BindFailure::kNone;  // What stopped it short of the number wanted.

@@ -9,7 +9,7 @@ namespace cohort::nvls {
 struct GrowthRule {
   // Leading samples that are ignored, while caches and pools fill.
   int warm_up = 2;
-  // Each quarter of the series must rise above the one before by more than this.
+  // Each fifth of the series must rise above the one before by more than this.
   int64_t noise = 0;
 };
 
@@ -24,8 +24,8 @@ struct Growth {
 int CyclesNeeded(const GrowthRule& rule);
 
 // Tells steady growth from a plateau in a series with one sample after each cycle. A series grows
-// if its floor rises from each quarter to the next and has not stopped by the end, so spikes, a
-// step or two and a high-water mark that settles are all flat.
+// if its median rises from each fifth to the next, by more than it jitters, and has not slowed by
+// the end. So spikes, a few steps and a high-water mark that settles are all flat.
 Growth JudgeGrowth(std::span<const int64_t> series, const GrowthRule& rule = {});
 
 }  // namespace cohort::nvls

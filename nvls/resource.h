@@ -63,14 +63,14 @@ inline constexpr auto kResources = std::to_array<ResourceInfo>({
     {Resource::kBindingsFreed, "bindings_freed", "multicast bindings freed", false, true},
     {Resource::kDescriptors, "descriptors", "file descriptors"},
     {Resource::kThreads, "threads", "threads"},
-    {Resource::kHeapBytes, "heap_bytes", "heap in use", true, false, {.noise = 256 << 10}},
+    {Resource::kHeapBytes, "heap_bytes", "heap in use", true, false, {.noise = 64 << 10}},
     {Resource::kSharedMemorySegments, "shared_memory_segments", "shared-memory segments"},
     {Resource::kGpuMemoryBytes,
      "gpu_memory_bytes",
      "GPU memory in use (whole device, all processes)",
      true,
      false,
-     {.noise = 2 << 20}},
+     {.noise = 1 << 20}},
 });
 
 constexpr const ResourceInfo& Info(Resource resource) {

@@ -35,19 +35,31 @@ class SymmetricMemory {
  public:
   // Empty: the owner enrols it for release first, and then calls Allocate.
   explicit SymmetricMemory(std::shared_ptr<const gpu::Device> device);
+  // Releases without waiting: a step that is still running does so when it ends.
   ~SymmetricMemory();
+  SymmetricMemory(const SymmetricMemory&) = delete;
+  SymmetricMemory& operator=(const SymmetricMemory&) = delete;
 
   // Collective; all members get the same verdict. `multicast` must be equal on all. After a
-  // failure, Release gives back whatever was made.
+  // failure, Release gives back whatever was made. An object allocates once.
   absl::Status Allocate(Peers& peers, size_t bytes, bool multicast);
 
   // Local. Waits for any step that is still running, then unbinds, unmaps and frees. Carries on
   // past errors and returns the first. Can be repeated.
   absl::Status Release();
 
-  size_t bytes() const;                     // Rounded up to the allocation granularity.
-  const std::vector<void*>& peers() const;  // Each member's memory, by rank.
-  void* multicast() const;                  // Null if none was asked for.
+  // These hold from a successful Allocate until Release.
+  size_t bytes() const { return bytes_; }  // Rounded up to the allocation granularity.
+  const std::vector<void*>& peers() const { return peers_; }  // Each member's memory, by rank.
+  void* multicast() const { return multicast_; }  // Null unless asked for by two or more members.
+
+ private:
+  class Member;
+
+  const std::shared_ptr<Member> member_;  // Shared with the steps.
+  size_t bytes_ = 0;
+  std::vector<void*> peers_;
+  void* multicast_ = nullptr;
 };
 
 }  // namespace cohort::nvls

@@ -11,7 +11,6 @@
 namespace cohort::nvls {
 
 class DriverTap;
-class DriverTally;
 
 // What was held at one moment: for each resource a value, or the reason why there is none.
 class Snapshot {
@@ -39,13 +38,13 @@ class Witness {
   Witness(const Witness&) = delete;
   Witness& operator=(const Witness&) = delete;
 
-  // Takes about a millisecond. Threads that are already exiting are not counted.
+  // Takes about a millisecond. Threads that are already exiting are not counted. Whoever keeps
+  // snapshots should reserve the room first, or their own heap use reads as growth.
   Snapshot Take() const;
 
  private:
   const std::shared_ptr<const gpu::Device> device_;
-  const std::unique_ptr<DriverTally> tally_;
-  const absl::StatusOr<std::unique_ptr<DriverTap>> tap_;
+  const std::unique_ptr<DriverTap> tap_;
 };
 
 }  // namespace cohort::nvls

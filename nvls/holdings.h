@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "gpu/device.h"
+
+namespace cohort::nvls {
+
+using Handle = CUmemGenericAllocationHandle;
+
+// Whether the device has a capability. A driver too old to know of it has not.
+absl::StatusOr<bool> HasAttribute(const gpu::Driver& driver, CUdevice device,
+                                  CUdevice_attribute attribute);
+
+// Pinned memory on the device, as NCCL needs it for registration.
+absl::StatusOr<CUmemAllocationProp> MemoryProperties(const gpu::Device& device);
+
+// The driver's virtual-memory calls, each of which enrols its own release. The device must be
+// current for all but Release. Not thread-safe.
+class Holdings {
+ public:
+  explicit Holdings(std::shared_ptr<const gpu::Device> device) : device_(std::move(device)) {}
+  ~Holdings() { Release().IgnoreError(); }
+  Holdings(const Holdings&) = delete;
+  Holdings& operator=(const Holdings&) = delete;
+
+  absl::StatusOr<Handle> CreateMemory(size_t bytes, const CUmemAllocationProp& properties);
+  absl::StatusOr<Handle> CreateMulticast(const CUmulticastObjectProp& properties);
+  absl::StatusOr<Handle> Import(void* shareable, CUmemAllocationHandleType type);
+
+  // Reserves an address range, maps the handle there and lets the device read and write it.
+  absl::StatusOr<void*> Map(Handle handle, size_t bytes, size_t alignment);
+
+  // Blocks until all devices have been added to the object, as does mapping it.
+  absl::Status Bind(Handle multicast, Handle memory, size_t bytes);
+
+  // Undoes everything, the latest first. Carries on past errors and returns the first.
+  absl::Status Release();
+
+ private:
+  const gpu::Driver& driver() const { return device_->driver(); }
+  Handle Own(Handle handle);
+
+  const std::shared_ptr<const gpu::Device> device_;
+  std::vector<std::function<absl::Status()>> undo_;
+};
+
+}  // namespace cohort::nvls
