@@ -1,0 +1,194 @@
+#include "tools/output.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstring>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/clock.h"
+
+namespace cohort::tools {
+namespace {
+
+constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
+
+// Takes one character off the text, or one byte if it does not start a valid one.
+std::optional<char32_t> TakeCharacter(std::string_view& text) {
+  const auto lead = static_cast<unsigned char>(text.front());
+  text.remove_prefix(1);
+  if (lead < 0x80) return lead;
+  const size_t more = lead >= 0xF0 ? 3 : lead >= 0xE0 ? 2 : 1;
+  if (lead < 0xC2 || lead > 0xF4 || text.size() < more) return std::nullopt;
+  char32_t code = lead & (0x3F >> more);
+  for (size_t i = 0; i < more; ++i) {
+    if ((text[i] & 0xC0) != 0x80) return std::nullopt;
+    code = code << 6 | (text[i] & 0x3F);
+  }
+  constexpr char32_t kLeast[] = {0, 0x80, 0x800, 0x10000};
+  if (code < kLeast[more] || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF)) {
+    return std::nullopt;
+  }
+  text.remove_prefix(more);
+  return code;
+}
+
+// `escape` gives a character's substitute, or "" to keep it.
+std::string Rewrite(std::string_view text, std::string (*escape)(char32_t)) {
+  std::string result;
+  while (!text.empty()) {
+    const char* start = text.data();
+    const std::optional<char32_t> code = TakeCharacter(text);
+    const std::string substitute = code ? escape(*code) : std::string(kReplacement);
+    result += substitute.empty() ? std::string_view(start, text.data()) : substitute;
+  }
+  return result;
+}
+
+bool IsControl(char32_t code) { return code < 0x20 || (code >= 0x7F && code < 0xA0); }
+
+absl::Status CannotWrite(const std::string& path, int error) {
+  const std::string_view cure = error == ENOENT   ? "make its folder first"
+                                : error == EISDIR ? "name a file"
+                                                  : "choose another path";
+  return absl::FailedPreconditionError(
+      absl::StrCat("cannot write ", path == "-" ? "to standard output" : QuoteShell(path), ": ",
+                   std::strerror(error), "; ", cure));
+}
+
+struct Destination {
+  std::string path;  // With symbolic links followed.
+  std::optional<mode_t> mode = {};
+  bool in_place = false;
+  int error = 0;
+};
+
+std::string FolderOf(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
+
+Destination Locate(const std::string& path) {
+  Destination destination = {path};
+  struct stat file = {};
+  if (stat(path.c_str(), &file) == 0) {
+    if (S_ISDIR(file.st_mode)) return {.path = path, .error = EISDIR};
+    if (access(path.c_str(), W_OK) != 0) return {.path = path, .error = errno};
+    destination.mode = file.st_mode & 0777;
+    destination.in_place = !S_ISREG(file.st_mode);
+  } else if (errno != ENOENT || path.empty()) {
+    return {.path = path, .error = errno};
+  }
+  // stat has ruled out a loop of links.
+  char link[PATH_MAX];
+  for (ssize_t size = 0; !destination.in_place &&
+                         (size = readlink(destination.path.c_str(), link, sizeof link)) > 0;) {
+    destination.path = (link[0] == '/' ? "" : FolderOf(destination.path)) + std::string(link, size);
+  }
+  return destination;
+}
+
+bool IsStandardOutput(const std::string& path) { return path == "-" || path == "/dev/stdout"; }
+
+// These give 0 or an errno value.
+
+int WriteAll(int fd, std::string_view contents) {
+  while (!contents.empty()) {
+    const ssize_t written = write(fd, contents.data(), contents.size());
+    if (written < 0 && errno != EINTR) return errno;
+    if (written > 0) contents.remove_prefix(written);
+  }
+  return 0;
+}
+
+int WriteInPlace(const std::string& path, std::string_view contents) {
+  const int fd = open(path.c_str(), O_WRONLY | O_CLOEXEC);
+  if (fd < 0) return errno;
+  const int error = WriteAll(fd, contents);
+  close(fd);
+  return error;
+}
+
+// Writes a new file beside the destination, and then renames it (if `keep`) or removes it.
+int WriteBeside(const Destination& destination, std::string_view contents, bool keep) {
+  const std::string temporary = absl::StrCat(FolderOf(destination.path), ".cohort-", getpid(), "-",
+                                             absl::GetCurrentTimeNanos(), ".tmp");
+  const int fd = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (fd < 0) return errno;
+  if (destination.mode) fchmod(fd, *destination.mode);
+  int error = WriteAll(fd, contents);
+  if (error == 0 && keep && fsync(fd) != 0 && errno != EINVAL) error = errno;
+  if (close(fd) != 0 && error == 0) error = errno;
+  if (error == 0 && keep && rename(temporary.c_str(), destination.path.c_str()) != 0) error = errno;
+  if (error != 0 || !keep) unlink(temporary.c_str());
+  return error;
+}
+
+}  // namespace
+
+std::string QuoteJson(std::string_view text) {
+  const auto escape = [](char32_t code) -> std::string {
+    if (code == '"' || code == '\\') return {'\\', static_cast<char>(code)};
+    if (code == '\n') return "\\n";
+    const bool markup = code == '<' || code == '>' || code == '&';
+    if (!markup && !IsControl(code) && code != 0x2028 && code != 0x2029) return "";
+    return absl::StrCat("\\u", absl::Hex(static_cast<uint32_t>(code), absl::kZeroPad4));
+  };
+  return absl::StrCat("\"", Rewrite(text, escape), "\"");
+}
+
+std::string EscapeMarkup(std::string_view text) {
+  return Rewrite(text, [](char32_t code) -> std::string {
+    if (code == '<') return "&lt;";
+    if (code == '>') return "&gt;";
+    if (code == '&') return "&amp;";
+    if (code == '"') return "&quot;";
+    if (code == '\'') return "&#39;";
+    if (code == '\r') return "&#13;";
+    if (code == '\n' || code == '\t') return "";
+    return std::string(IsControl(code) || code == 0xFFFE || code == 0xFFFF ? kReplacement : "");
+  });
+}
+
+std::string EscapeTerminal(std::string_view text) {
+  return Rewrite(text, [](char32_t code) {
+    return std::string(IsControl(code) && code != '\n' && code != '\t' ? kReplacement : "");
+  });
+}
+
+std::string QuoteShell(std::string_view word) {
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || std::string_view("%+,-./:=@_").find(c) != std::string::npos;
+  };
+  if (!word.empty() && std::all_of(word.begin(), word.end(), plain)) return std::string(word);
+  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
+}
+
+absl::Status CheckWritable(const std::string& path) {
+  if (IsStandardOutput(path)) return absl::OkStatus();
+  const Destination destination = Locate(path);
+  int error = destination.error;
+  if (error == 0 && !destination.in_place) error = WriteBeside(destination, "\n", /*keep=*/false);
+  return error == 0 ? absl::OkStatus() : CannotWrite(path, error);
+}
+
+absl::Status WriteReport(const std::string& path, std::string_view contents) {
+  int error = 0;
+  if (IsStandardOutput(path)) {
+    std::fflush(stdout);
+    error = WriteAll(STDOUT_FILENO, contents);
+  } else if (const Destination destination = Locate(path); destination.error != 0) {
+    error = destination.error;
+  } else {
+    error = destination.in_place ? WriteInPlace(path, contents)
+                                 : WriteBeside(destination, contents, /*keep=*/true);
+  }
+  return error == 0 ? absl::OkStatus() : CannotWrite(path, error);
+}
+
+}  // namespace cohort::tools
