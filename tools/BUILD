@@ -21,3 +21,14 @@ cc_library(
         "//topology:version",
     ],
 )
+
+cc_library(
+    name = "mpi_job",
+    srcs = ["mpi_job.cc"],
+    hdrs = ["mpi_job.h"],
+    deps = [
+        ":cli",
+        "//gpu:driver",
+        "@cohort_deps//:mpi",
+    ],
+)
