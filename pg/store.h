@@ -13,9 +13,10 @@ namespace cohort {
 
 // A store that all ranks reach, such as PyTorch's TCPStore, XLA's coordination service or etcd.
 //
-// Each call must have taken effect for all ranks when it returns. A bootstrap makes one call at a
-// time, from a thread of its own. A call that blocks, as when the store's host has gone, breaks no
-// deadline: that thread is left behind with its reference to the store until the call returns.
+// All ranks must see one rank's calls take effect in the order in which it made them. A bootstrap
+// makes one call at a time, from a thread of its own, and stops at the first that fails. A call
+// that blocks, as when the store's host has gone, breaks no deadline: that thread is left behind
+// with its reference to the store, and makes no further call.
 class KeyValueStore {
  public:
   virtual ~KeyValueStore() = default;
@@ -37,8 +38,9 @@ class KeyValueStore {
 // A bootstrap for jobs without MPI, as under torchrun or Slurm: this is `rank` of `size`. It has no
 // host backend. Bad arguments are reported by Registry::Create.
 //
-// All keys start with `prefix` and a slash, and are removed when the registry ends. Registries that
-// are created at the same time on one store need different prefixes. Later ones may use a prefix
+// All keys start with `prefix` and a slash, and are removed when the registry ends; only what was
+// sent to a killed rank stays. The store must outlast every rank's registry. Registries that are
+// created at the same time on one store need different prefixes. Later ones may use a prefix
 // again, even after a crash: they never read what an earlier one left.
 std::unique_ptr<Bootstrap> StoreBootstrap(std::shared_ptr<KeyValueStore> store, int rank, int size,
                                           std::string prefix = "cohort");

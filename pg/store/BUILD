@@ -1,4 +1,19 @@
 cc_library(
     name = "store",
-    visibility = ["//pg:__pkg__"],
+    srcs = [
+        "handshake.cc",
+        "handshake.h",
+        "mailbox.cc",
+        "mailbox.h",
+        "transport.cc",
+    ],
+    visibility = [
+        "//pg:__pkg__",
+        "//tests/pg/store:__pkg__",
+    ],
+    deps = [
+        "//gpu:status_macros",
+        "//pg:store_header",
+        "//pg/core:transport",
+    ],
 )
