@@ -8,6 +8,7 @@ cc_library(
     name = "cli",
     srcs = [
         "cli.cc",
+        "layout_flags.cc",
         "output.cc",
     ],
     hdrs = [
@@ -16,7 +17,7 @@ cc_library(
         "output.h",
     ],
     deps = [
-        "//topology:config",
+        "//topology:config_file",
         "//topology:names",
         "//topology:version",
     ],

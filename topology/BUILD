@@ -59,3 +59,23 @@ alias(
     name = "domain",
     actual = ":plan",
 )
+
+cc_library(
+    name = "config_file",
+    srcs = [
+        "config_file.cc",
+        "document.cc",
+        "settings.cc",
+        "text_input.cc",
+    ],
+    hdrs = [
+        "config_file.h",
+        "document.h",
+        "settings.h",
+    ],
+    deps = [
+        ":layout",
+        "@cohort_deps//:json",
+        "@cohort_deps//:yaml",
+    ],
+)

@@ -13,7 +13,8 @@ namespace {
 
 constexpr size_t kLongestName = 80;
 
-// Counts insertions, deletions, substitutions and swaps of neighbours.
+}  // namespace
+
 size_t EditDistance(std::string_view a, std::string_view b) {
   std::vector<size_t> table((a.size() + 1) * (b.size() + 1));
   const auto at = [&](size_t i, size_t j) -> size_t& { return table[i * (b.size() + 1) + j]; };
@@ -32,8 +33,6 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   }
   return table.back();
 }
-
-}  // namespace
 
 std::string FoldName(std::string_view name) {
   std::string folded = absl::AsciiStrToLower(name);

@@ -10,6 +10,9 @@ namespace cohort::internal {
 // In lower case and with underscores for hyphens, so that spellings of one name compare equal.
 std::string FoldName(std::string_view name);
 
+// Counts insertions, deletions, substitutions and swaps of neighbours. For short texts only.
+size_t EditDistance(std::string_view a, std::string_view b);
+
 // The known name that `name` most likely misspells, or "" if none is close.
 std::string NearestName(std::string_view name, absl::Span<const std::string> known);
 
