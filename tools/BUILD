@@ -33,3 +33,23 @@ cc_library(
         "@cohort_deps//:mpi",
     ],
 )
+
+cc_binary(
+    name = "cohort-watch",
+    data = [":libcohort-watch.so"],
+    deps = ["//tools/watch:main"],
+)
+
+# It is loaded into other people's programs, so it carries its own C++ library, shows only its entry
+# points, and stays when NCCL closes it after the last communicator.
+cc_binary(
+    name = "libcohort-watch.so",
+    additional_linker_inputs = ["//tools/watch:exports.lds"],
+    linkopts = [
+        "-Wl,--version-script=$(location //tools/watch:exports.lds)",
+        "-Wl,-z,nodelete",
+        "-l:libstdc++.a",
+    ],
+    linkshared = True,
+    deps = ["//tools/watch:injected"],
+)
