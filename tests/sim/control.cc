@@ -59,6 +59,7 @@ std::map<std::string, int64_t> LiveObjects() {
 void SetFaults(const std::string& faults) { HOOK(kDriver, simSetFaults)(faults.c_str()); }
 int64_t FaultsFired() { return HOOK(kDriver, simFaultsFired)(); }
 void ReleaseHangs() { HOOK(kDriver, simReleaseHangs)(); }
+void ForgetIds() { HOOK(kNccl, simForgetIds)(); }
 
 bool InjectAsyncError(ncclComm_t communicator, ncclResult_t error) {
   return HOOK(kNccl, simInjectAsyncError)(communicator, nullptr, error);

@@ -49,6 +49,10 @@ int64_t FaultsFired();
 // Lets the calls that now hang by a fault go on as if they had only been slow.
 void ReleaseHangs();
 
+// Ends the thread and descriptor of each unique id of this process that still waits for ranks,
+// which in NCCL stay for good. For campaigns that strand thousands.
+void ForgetIds();
+
 // Makes ncclCommGetAsyncError give `error` from now on. False if there is no such communicator.
 bool InjectAsyncError(ncclComm_t communicator, ncclResult_t error = ncclRemoteError);
 bool InjectAsyncError(const std::string& comm_name, ncclResult_t error = ncclRemoteError);

@@ -16,6 +16,8 @@ void simLiveObjects(void (*each)(void*, const char* kind, int64_t count), void* 
 void simSetFaults(const char* faults);
 int64_t simFaultsFired();
 void simReleaseHangs();
-// In libnccl.so.2. Finds the communicator by handle, or by name if there is one.
+// In libnccl.so.2.
+void simForgetIds();
+// Finds the communicator by handle, or by name if there is one.
 bool simInjectAsyncError(void* handle, const char* name, int error);
 }

@@ -12,6 +12,7 @@ shift
 SIM_STATE=$(mktemp -d /dev/shm/cohort-sim.XXXXXX)
 trap 'rm -rf "$SIM_STATE"' EXIT
 export SIM_STATE LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+unset CUDA_VISIBLE_DEVICES # It names this machine's GPUs, not the simulated ones.
 echo "note: these results come from the simulator (NCCL ${SIM_NCCL_VERSION:-2.28.9}), not from a GPU" >&2
 
 # Bash would have a background command ignore these two signals, and read no input.
