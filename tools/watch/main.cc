@@ -144,6 +144,7 @@ std::string TakeHook(const char* variable, const std::string& library) {
 // afterwards, so that the reports are written whole.
 absl::Status RunProgram(Report& report) {
   std::vector<char*> arguments;
+  arguments.reserve(report.command.size() + 1);
   for (std::string& word : report.command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   sigset_t awaited;

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <charconv>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 // What the injected library writes and cohort-watch reads: for each process a file that holds a
@@ -58,15 +60,17 @@ inline int64_t Nanoseconds() {
 
 // This process's rank and the job's size, as its launcher gave them, or {-1, 0}.
 inline std::pair<int, int> LauncherRank() {
+  const auto number = [](const char* variable) {
+    const char* const text = std::getenv(variable);
+    int value = -1;
+    if (text != nullptr) std::from_chars(text, text + std::strlen(text), value);
+    return value;
+  };
   for (const auto& [rank, size] : {std::pair{"RANK", "WORLD_SIZE"},
                                    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                                    {"PMI_RANK", "PMI_SIZE"},
                                    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
-    const char* const rank_text = std::getenv(rank);
-    const char* const size_text = std::getenv(size);
-    if (rank_text != nullptr && size_text != nullptr) {
-      return {std::atoi(rank_text), std::atoi(size_text)};
-    }
+    if (number(rank) >= 0 && number(size) > number(rank)) return {number(rank), number(size)};
   }
   return {-1, 0};
 }
