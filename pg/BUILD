@@ -74,7 +74,10 @@ cc_library(
 cc_library(
     name = "c_api",
     visibility = ["//visibility:public"],
-    deps = [":c_header"],
+    deps = [
+        ":c_header",
+        "//pg/c",
+    ],
 )
 
 cc_library(
@@ -93,5 +96,6 @@ cc_library(
     deps = [
         ":c_api",
         ":c_mpi_header",
+        "//pg/c:mpi",
     ],
 )

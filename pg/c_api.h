@@ -27,6 +27,8 @@ extern "C" {
 // Rises when something is added. Nothing is ever changed or removed.
 #define COHORT_API_VERSION 1
 int cohort_api_version(void);
+// The library's release, such as "0.1.0".
+const char* cohort_version(void);
 
 #define COHORT_QUOTE_(text) #text
 #define COHORT_QUOTE(text) COHORT_QUOTE_(text)
@@ -48,6 +50,10 @@ struct ncclComm;
 typedef struct CUstream_st* cohort_stream;
 
 void cohort_string_free(char* text);
+
+// For a language runtime that is shutting down: from now on no callback that was given to this API
+// is called, and whatever needed one fails. Tells whether those that were running returned in time.
+bool cohort_stop_callbacks(double wait_seconds);
 
 // Errors.
 
@@ -170,7 +176,7 @@ typedef struct cohort_info {
 
 cohort_error* cohort_registry_info(const cohort_registry* registry, cohort_info* info);
 
-// Making groups. A layout is JSON or YAML, such as "{tp: 2, pp: 2}"; see docs/layouts.md.
+// Making groups. A layout is text, such as "{tp: 2, pp: 2}"; see docs/config.md.
 
 cohort_error* cohort_initialize(cohort_registry* registry, const char* layout, const char* site);
 cohort_error* cohort_initialize_over(cohort_registry* registry, const char* layout,
@@ -206,6 +212,15 @@ cohort_error* cohort_borrow_nccl(cohort_registry* registry, struct ncclComm* com
                                  const int* members, size_t member_count, const char* name,
                                  const char* site, cohort_group** group);
 cohort_error* cohort_warm_up(cohort_registry* registry);
+
+// Layouts, without a registry.
+
+// Sets `count` to the size of the group of a kind that holds `rank`, or to 0 if none does, and
+// writes its first `capacity` members. `world` counts unless the layout has its own.
+cohort_error* cohort_layout_group(const char* layout, int world, const char* kind, int rank,
+                                  int* members, size_t capacity, size_t* count);
+// The lane that a layout gives a kind.
+cohort_error* cohort_layout_lane(const char* kind, char** lane);
 
 // Finding groups.
 
@@ -409,6 +424,9 @@ typedef struct cohort_report_item {
   int32_t slots;
 } cohort_report_item;
 
+// Makes a report of info->item_count items, for a caller that adds to those of a registry.
+cohort_error* cohort_report_create(const cohort_report_info* info,
+                                   const cohort_report_item* const* items, cohort_report** report);
 cohort_error* cohort_report_get_info(const cohort_report* report, cohort_report_info* info);
 cohort_error* cohort_report_get_item(const cohort_report* report, size_t index,
                                      cohort_report_item* item);
