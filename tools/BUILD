@@ -53,3 +53,14 @@ cc_binary(
     linkshared = True,
     deps = ["//tools/watch:injected"],
 )
+
+cc_binary(
+    name = "cohort-plan",
+    srcs = glob(["plan/*"]),
+    deps = [
+        ":cli",
+        "//gpu:status_macros",
+        "//nvls:budget",
+        "//topology:plan",
+    ],
+)

@@ -248,8 +248,12 @@ bool CommandLine::Given(std::string_view name) const {
   return std::find(given_.begin(), given_.end(), FoldName(name)) != given_.end();
 }
 
+void CommandLine::Note(std::string_view message) const {
+  std::fputs(absl::StrCat(tool_, ": ", EscapeTerminal(message), "\n").c_str(), stderr);
+}
+
 int CommandLine::Fail(const absl::Status& error, int exit_status) const {
-  std::fputs(absl::StrCat(tool_, ": ", EscapeTerminal(error.message()), "\n").c_str(), stderr);
+  Note(error.message());
   return exit_status;
 }
 

@@ -84,7 +84,9 @@ class CommandLine {
   // Whether the flag was on the command line.
   bool Given(std::string_view name) const;
 
-  // Prints "tool: message" on standard error and gives `exit_status` back.
+  // Prints "tool: message" on standard error.
+  void Note(std::string_view message) const;
+  // The same for an error, and gives `exit_status` back.
   int Fail(const absl::Status& error, int exit_status) const;
 
   std::string Help() const;

@@ -46,11 +46,16 @@ std::string ShowProduct(absl::Span<const int> factors) {
 
 // The divisors of `whole` just below and above `near`, such as "2 or 4".
 std::string NearestDivisors(int whole, int near) {
-  int below = std::min(near, whole);
-  while (whole % below != 0) --below;
-  if (near >= whole) return absl::StrCat(below);
-  int above = near + 1;
-  while (whole % above != 0) ++above;
+  int below = 1;
+  int above = whole;
+  for (int small = 1; small <= whole / small; ++small) {
+    if (whole % small != 0) continue;
+    for (const int divisor : {small, whole / small}) {
+      if (divisor <= near) below = std::max(below, divisor);
+      if (divisor > near) above = std::min(above, divisor);
+    }
+  }
+  if (below == above) return absl::StrCat(below);
   return absl::StrCat(below, " or ", above);
 }
 
@@ -77,7 +82,6 @@ absl::Status CheckRanges(const LayoutConfig& config) {
   if (*config.world > kMaxWorld) {
     return Reject("world-limit: world is %d; use at most %d ranks", *config.world, kMaxWorld);
   }
-  constexpr size_t kMaxLevels = 32;
   if (config.hierarchical_cp.size() > kMaxLevels) {
     return Reject("bad-size: hierarchical_cp has %d levels; use at most %d",
                   config.hierarchical_cp.size(), kMaxLevels);

@@ -9,6 +9,7 @@
 namespace cohort::internal {
 
 inline constexpr int kMaxWorld = 1 << 21;
+inline constexpr size_t kMaxLevels = 32;  // Of hierarchical_cp.
 
 enum Axis { kTp, kGtp, kCp, kEp, kDp, kPp, kAxisCount };
 

@@ -1,0 +1,179 @@
+// cohort-plan: shows what a layout would make and take, with no GPU or MPI. See docs/plan.md.
+#include <algorithm>
+#include <climits>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "gpu/status_macros.h"
+#include "tools/cli.h"
+#include "tools/layout_flags.h"
+#include "tools/output.h"
+#include "tools/plan/forecast.h"
+#include "tools/plan/nearest.h"
+#include "tools/plan/render.h"
+#include "topology/grid.h"
+#include "topology/names.h"
+
+namespace cohort::tools {
+namespace {
+
+using internal::Layout;
+
+constexpr int kMaxGpusPerDomain = 1024;
+
+struct Request {
+  Machine machine;
+  std::optional<int> nodes;
+  std::optional<int> gpus_per_domain;
+  std::optional<int> rank;
+  bool json = false;
+  bool strict = false;
+  std::string report;
+  std::string html;
+};
+
+template <typename... Parts>
+absl::Status Usage(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+absl::Status ParseNcclVersion(std::string_view text, int& code) {
+  const std::vector<std::string_view> parts = absl::StrSplit(text, '.');
+  uint32_t minor = 0;
+  uint32_t patch = 0;
+  if (parts.size() < 2 || parts.size() > 3 || parts[0] != "2" ||
+      !absl::SimpleAtoi(parts[1], &minor) || minor > 99 ||
+      (parts.size() == 3 && (!absl::SimpleAtoi(parts[2], &patch) || patch > 99))) {
+    return Usage(internal::Quoted(text), " is not a version such as 2.28.9");
+  }
+  // Without a patch level, take a late one: the rules change within some series.
+  code = static_cast<int>(20000 + minor * 100 + (parts.size() == 3 ? patch : 9));
+  return absl::OkStatus();
+}
+
+void AddFlags(CommandLine& cli, Request& request) {
+  cli.Example("cohort-plan --nodes=4 --tp=4 --pp=2 --ep=2",
+              "the groups, which of them share or cross nodes, and what they take");
+  cli.Example("cohort-plan --config=layout.yaml --nodes=2048 --html=plan.html",
+              "a page of ranks on nodes");
+  cli.Example(R"(echo '{"world": 8, "tp": 2}' | cohort-plan --config=- --json)",
+              "every group's members, as Megatron makes them");
+  cli.Add("rank", &request.rank, "whose view to show (default the first)");
+  cli.Add("json", &request.json, "print only every group's members, as JSON");
+  cli.Add("report", &request.report, "write the forecast as JSON; - is standard output");
+  cli.Add("html", &request.html, "write a self-contained page");
+  cli.Add("strict", &request.strict, "exit with status 2 if there is a warning");
+  cli.Section("Machine");
+  Machine& machine = request.machine;
+  cli.Add("nodes", &request.nodes, "how many; they give the world if the layout does not", 1,
+          internal::kMaxWorld);
+  cli.Add("gpus_per_node", &machine.gpus_per_node, "one rank on each", 1, kMaxGpusPerDomain);
+  cli.Add("gpus_per_domain", &request.gpus_per_domain,
+          "GPUs that NVLink joins, such as 72 (default those of one node)", 1, kMaxGpusPerDomain);
+  cli.Add("nvls_slots", &machine.slots, "multicast slots in a domain; 0 if there is no NVLS");
+  cli.Add("memory_budget", &machine.memory_budget_mib, "MiB of each GPU for communicators");
+  cli.Add(
+      {"nccl_version", "X.Y.Z", "decides how slots are counted (default 2.28.9)",
+       [&machine](std::string_view text) { return ParseNcclVersion(text, machine.nccl_version); }});
+}
+
+// Settles the config and the machine, and checks all that can be checked before any output.
+absl::StatusOr<Layout> Prepare(Request& request, const LayoutFlags& flags,
+                               std::vector<std::string>& notes) {
+  Machine& machine = request.machine;
+  machine.gpus_per_domain = request.gpus_per_domain.value_or(machine.gpus_per_node);
+  if (request.json + (request.report == "-") + (request.html == "-") > 1) {
+    return Usage("only one of --json, --report and --html can use standard output; name a file");
+  }
+  for (const std::string& path : {request.report, request.html}) {
+    if (!path.empty()) COHORT_RETURN_IF_ERROR(CheckWritable(path));
+  }
+  COHORT_ASSIGN_OR_RETURN(LayoutConfig config, flags.Load(&notes));
+  int max_world = internal::kMaxWorld;
+  if (request.nodes) {
+    const int64_t gpus = int64_t{*request.nodes} * machine.gpus_per_node;
+    if (config.world > gpus) {
+      return Usage("a world of ", *config.world, " does not fit on ", *request.nodes, " nodes of ",
+                   machine.gpus_per_node, " GPUs; raise --nodes or leave it out");
+    }
+    if (!config.world) config.world = static_cast<int>(std::min<int64_t>(gpus, INT_MAX));
+    max_world = static_cast<int>(std::min<int64_t>(gpus, max_world));
+  }
+  if (!config.world) {
+    return Usage("the job's size is not known; give --nodes, --world, or world in the config");
+  }
+
+  absl::StatusOr<Layout> layout = Layout::Create(config);
+  if (!layout.ok()) {
+    const std::vector<std::string> nearest = NearestLayouts(config, max_world);
+    if (nearest.empty()) return layout;
+    return Usage(layout.status().message(), "\nThe nearest layouts that work, as flags to add:\n  ",
+                 absl::StrJoin(nearest, "\n  "));
+  }
+  const Members ranks = layout->ranks();
+  if (!request.rank) request.rank = ranks[0];
+  if (!ranks.Contains(*request.rank)) {
+    return Usage("--rank: ", *request.rank, " is not in the layout; choose from ",
+                 ranks.ToString());
+  }
+  if (!request.html.empty() && ranks.size() > kMaxExaminedRanks) {
+    return Usage("--html: the page shows at most ", kMaxExaminedRanks, " ranks and the layout has ",
+                 ranks.size(), "; use --report instead");
+  }
+  return layout;
+}
+
+// Writes every output that was asked for, and gives the number of warnings.
+absl::StatusOr<size_t> Show(const Request& request, const Layout& layout, Sharing sharing) {
+  if (request.json) {
+    COHORT_RETURN_IF_ERROR(WriteReport("-", GroupsJson(layout)));
+    if (request.report.empty() && request.html.empty() && !request.strict) return 0;
+  }
+  const Forecast forecast = MakeForecast(layout, sharing, request.machine);
+  if (!request.json && request.report != "-" && request.html != "-") {
+    COHORT_RETURN_IF_ERROR(WriteReport("-", ForecastText(layout, forecast, *request.rank)));
+  }
+  if (!request.report.empty()) {
+    COHORT_RETURN_IF_ERROR(
+        WriteReport(request.report, ForecastJson(layout, forecast, *request.rank)));
+  }
+  if (!request.html.empty()) {
+    COHORT_RETURN_IF_ERROR(
+        WriteReport(request.html, ForecastPage(layout, forecast, *request.rank)));
+  }
+  return forecast.warnings.size();
+}
+
+int Main(int argc, char** argv) {
+  CommandLine cli("cohort-plan", "[FLAGS]",
+                  "Shows the groups of a parallel layout and what they would take on a machine, "
+                  "before a job is submitted. Needs no GPU and no MPI.");
+  Request request;
+  AddFlags(cli, request);
+  const LayoutFlags flags(cli);
+  if (const std::optional<int> status = cli.Handle(argc, argv)) return *status;
+
+  std::vector<std::string> notes;
+  const absl::StatusOr<Layout> layout = Prepare(request, flags, notes);
+  if (!layout.ok()) return cli.Fail(layout.status(), kExitUsage);
+  for (const std::string& note : notes) cli.Note(note);
+  const absl::StatusOr<size_t> warnings = Show(request, *layout, flags.sharing());
+  if (!warnings.ok()) return cli.Fail(warnings.status(), kExitFailure);
+  if (request.strict && *warnings > 0) {
+    return cli.Fail(Usage("--strict allows no warning and the plan has ", *warnings,
+                          "; fix them, or leave the flag out"),
+                    kExitUsage);
+  }
+  return kExitClean;
+}
+
+}  // namespace
+}  // namespace cohort::tools
+
+int main(int argc, char** argv) { return cohort::tools::Main(argc, argv); }
