@@ -256,8 +256,15 @@ onresize = arrange;
 
 Object.assign($("rank"), {min: offset, max: offset + count - 1});
 $("hover").textContent = legend;
+// The largest squares that show all ranks and can still be told apart, or a little less if that
+// fills the width.
 let cell = 44;
-while (cell > 3 && measure(cell).height > maxHeight()) cell--;
+while (cell > 5 && measure(cell).height > maxHeight()) cell--;
+for (let less = cell - 1; less >= Math.max(5, 0.8 * cell); less--) {
+  if (measure(less).across === measure(cell).across) continue;
+  cell = less;
+  break;
+}
 $("zoom").value = asked.get("zoom") ?? cell;
 describe();
 arrange();

@@ -1,0 +1,275 @@
+#include <cstdlib>
+#include <fstream>
+#include <random>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "tests/support/matchers.h"
+#include "topology/config_file.h"
+#include "topology/plan.h"
+
+namespace cohort {
+namespace {
+
+using internal::Layout;
+using test::Fails;
+
+constexpr std::string_view kJson = R"({
+  "world": 32,
+  "tp": 2,
+  "cp": 4,
+  "etp": null,
+  "hierarchical_cp": [2, 2],
+  "hybrid_cp": true,
+  "order": "tp-cp-ep-pp-dp",
+  "group_options": {"dp_cp": {"high_priority_stream": true}}
+}
+)";
+
+constexpr std::string_view kYaml = R"(# A comment
+world: 32
+tp: 2
+cp: 4  # Another
+etp: null
+hierarchical_cp:
+  - 2
+  - 2
+hybrid_cp: true
+order: tp-cp-ep-pp-dp
+group_options:
+  dp_cp: &fast {is_high_priority_stream: true}
+  hybrid-dp-cp-2:
+    <<: *fast
+)";
+
+constexpr std::string_view kFlags = R"(# A comment
+--world-size 32 --num-layers 24 --lr -1e-4 \
+  --tensor-model-parallel-size 2 --encoder-tensor-model-parallel-size 1 \
+  --context_parallel_size=4  # Another
+  --hierarchical-context-parallel-sizes 2 2 --data-path "a b" 'c --tp 3'
+  --hybrid-context-parallel --use-tp-pp-dp-mapping
+  --high-priority-stream-groups dp_cp
+)";
+
+std::string Meaning(const absl::StatusOr<LayoutConfig>& config) {
+  if (!config.ok()) return config.status().ToString();
+  const absl::StatusOr<Layout> layout = Layout::Create(*config);
+  return layout.ok() ? testing::PrintToString(layout->Describe()) : layout.status().ToString();
+}
+
+std::string Widened(std::string_view text, int width, bool big_endian) {
+  std::string wide;
+  for (const char c : text) {
+    wide.append(big_endian ? width - 1 : 0, '\0') += c;
+    wide.append(big_endian ? 0 : width - 1, '\0');
+  }
+  return wide;
+}
+
+std::string Repeated(std::string_view text, int times) {
+  std::string result;
+  while (times-- > 0) result += text;
+  return result;
+}
+
+std::string Write(const std::string& name, std::string_view text) {
+  const std::string path = testing::TempDir() + name;
+  std::ofstream(path) << text;
+  return path;
+}
+
+TEST(Config, EveryFormatAndVariantMeansTheSame) {
+  const std::string clean =
+      Meaning(LayoutConfig{.world = 32,
+                           .tp = 2,
+                           .cp = 4,
+                           .order = "tp-cp-ep-pp-dp",
+                           .hierarchical_cp = {2, 2},
+                           .hybrid_cp = true,
+                           .group_options = {{"dp_cp", {.high_priority_stream = true}}}});
+  ASSERT_TRUE(test::Mentions(clean, {"hybrid-dp-cp-8: high_priority_stream"}));
+  for (const std::string_view text : {kJson, kYaml, kFlags}) {
+    const auto with = [&](std::string_view from, std::string_view to) {
+      return absl::StrReplaceAll(text, {{from, to}});
+    };
+    for (const std::string& variant : {std::string(text),
+                                       absl::StrCat("\xEF\xBB\xBF", text),
+                                       with("\n", "\r\n"),
+                                       with("\n", "\r"),
+                                       with("\n", "  \n"),
+                                       absl::StrCat("# caf\xE9\n\n", text, "\n\n\x1A"),
+                                       with(" ", "\xC2\xA0"),
+                                       "\xFF\xFE" + Widened(with("\n", "\r\n"), 2, false),
+                                       "\xFE\xFF" + Widened(text, 2, true),
+                                       Widened(text, 2, false),
+                                       Widened(text, 2, true),
+                                       Widened(text, 4, false),
+                                       with("32", "\"32\""),
+                                       with("32", "'32'"),
+                                       with("32", "32.0"),
+                                       with("world", "World"),
+                                       with("dp_cp", "DP_CP"),
+                                       with("true", "\"Yes\""),
+                                       with("null", "None"),
+                                       with("hybrid_cp", "Hybrid-CP"),
+                                       with("}}\n", "}},\n"),
+                                       with("[2, 2]", "\"2,2\""),
+                                       with("{\n", "// Hello\n{ /* there */\n"),
+                                       with("  \"", "\t\"")}) {
+      EXPECT_EQ(Meaning(ParseConfig(variant)), clean) << absl::CHexEscape(variant);
+    }
+  }
+}
+
+TEST(Config, KeepsNamesInAnyEncoding) {
+  const std::string text = "\xFF\xFE" + Widened("group_options: {tp: {name: A", 2, false) +
+                           std::string("\xE9\x00\x3D\xD8\x00\xDE", 6) + Widened("}}", 2, false);
+  ASSERT_OK_AND_ASSIGN(LayoutConfig config, ParseConfig(text));
+  EXPECT_EQ(config.group_options["tp"].name, "A\u00e9\U0001F600");
+}
+
+TEST(Config, ErrorsNameTheLineAndTheCause) {
+  const auto says = [](std::string_view text, std::initializer_list<std::string_view> parts) {
+    return Fails(ParseConfig(text), parts);
+  };
+  EXPECT_TRUE(says("tp: 2\nwrold: 8", {"line 2", "\"wrold\"", "did you mean world?"}));
+  EXPECT_TRUE(says("--tensor-model-paralel-size 2", {"did you mean tensor_model_parallel_size?"}));
+  EXPECT_TRUE(says("tp: 2\npp: 1\nTP: 2", {"line 3", "duplicate", "line 1"}));
+  EXPECT_TRUE(says("{\n\"tp\": 2,\n\n\"tp\": 4\n}", {"line 4", "duplicate", "line 2"}));
+  EXPECT_TRUE(says("--tp 2 \\\n--tensor-model-parallel-size 4", {"line 2", "as tp on line 1"}));
+  EXPECT_TRUE(says("group_options:\n  tp:\n    max_cta: 1", {"line 3", "did you mean max_ctas?"}));
+  EXPECT_TRUE(says("group_options:\n  tpp: {}", {"line 2", "did you mean \"tp\"?"}));
+  EXPECT_TRUE(says("group_options:\n  tp: {max_ctas: 0}", {"line 2", "max_ctas is 0"}));
+  EXPECT_TRUE(says("group_options:\n\ttp: 2", {"line 2", "tab"}));
+  EXPECT_TRUE(says("pp: 1\ntp: 2.5", {"line 2", "tp", "whole number"}));
+  EXPECT_TRUE(says("tp:", {"no value"}));
+  EXPECT_TRUE(says("tp: true", {"whole number"}));
+  EXPECT_TRUE(says("--tp --pp 2", {"tp", "no value"}));
+  EXPECT_TRUE(says("--tp $TP", {"variables are not expanded"}));
+  EXPECT_TRUE(says("--order 'tp", {"never closed"}));
+  EXPECT_TRUE(says("tp: 4294967298", {"limit"}));
+  EXPECT_TRUE(says("hybrid_cp: maybe", {"true or false"}));
+  EXPECT_TRUE(says("{\"tp\": 2,\n\"pp\": ", {"line 2", "not valid JSON"}));
+  EXPECT_TRUE(says("tp: [2", {"not valid YAML"}));
+  EXPECT_TRUE(says(",", {"not valid YAML"}));
+  EXPECT_TRUE(says("tp: 2\n---\npp: 2", {"line 3", "second document"}));
+  EXPECT_TRUE(says("# Nothing\n", {"empty"}));
+  EXPECT_TRUE(says("tp=2", {"\"tp=2\"", "tp: 2"}));
+  EXPECT_TRUE(says("\xFF\xFEt", {"UTF-16"}));
+  EXPECT_TRUE(says("pipeline_model_parallel_comm_backend: ucc", {"ucc", "nccl"}));
+  EXPECT_TRUE(Fails(LoadConfig("no/such.yaml"), {"no/such.yaml", "No such file"}));
+}
+
+TEST(Config, RefusesWhatExceedsTheLimits) {
+  EXPECT_OK(ParseConfig("tp: 2" + std::string((1 << 20) - 5, '\n')));
+  EXPECT_TRUE(Fails(LoadConfig("/dev/zero"), {"limit of 1 MiB"}));
+  for (const std::string& deep :
+       {Repeated("[", 500000), "a: " + Repeated("{a: ", 200000), Repeated("- ", 100),
+        "a: " + Repeated("[", 40) + Repeated("]", 40)}) {
+    EXPECT_TRUE(Fails(ParseConfig(deep), {"limit of 32 levels"}));
+  }
+  std::string laughs = "a0: &a0 [x, x, x, x]\n";
+  for (int i = 1; i < 20; ++i) {
+    absl::StrAppend(&laughs, "a", i, ": &a", i, " [", Repeated(absl::StrCat("*a", i - 1, ","), 9),
+                    "]\n");
+  }
+  EXPECT_TRUE(Fails(ParseConfig(laughs), {"limit of 50000 values"}));
+  EXPECT_TRUE(Fails(ParseConfig("a: [&x 1" + Repeated(", *x", 1001) + "]"), {"1000 YAML aliases"}));
+  EXPECT_TRUE(Fails(ParseConfig("a: &x [*x]"), {"inside its own anchor"}));
+}
+
+TEST(Config, ReadsMegatronsDerivedSettings) {
+  ASSERT_OK_AND_ASSIGN(
+      LayoutConfig config,
+      ParseMegatronFlags({"pretrain_gpt.py", "--tensor-parallel-num-weight-shards", "8", "--tp=2",
+                          "--num-virtual-stages-per-pipeline-rank", "1", "--use-sharp"}));
+  EXPECT_EQ(config.gtp, 4);
+  EXPECT_EQ(config.vpp, std::nullopt);
+  EXPECT_TRUE(config.group_options["dp-cp"].sharp);
+  const std::string replicas = "sharp_enabled_group: dp_replica\n";
+  EXPECT_TRUE(Fails(ParseConfig(replicas), {"without use_sharp"}));
+  EXPECT_TRUE(Fails(ParseConfig(replicas + "use_sharp: true"), {"optimizer_instances is 1"}));
+  EXPECT_TRUE(Fails(ParseConfig("sharp_enabled_group: tp"), {"dp or dp_replica"}));
+  ASSERT_OK_AND_ASSIGN(config, ParseConfig(replicas + "use_sharp: true\noptimizer_instances: 2"));
+  EXPECT_EQ(config.group_options,
+            (std::map<std::string, GroupOptions>{{"expert-dp-inter", {.sharp = true}}}));
+}
+
+TEST(Config, ReadsMegatronsNcclFileUnchanged) {
+  const std::string path = Write("nccl.yaml", R"(defaults: &defaults
+  min_ctas: 2
+  max_ctas: 16
+tp:
+  <<: *defaults
+  max_ctas: 8
+  is_high_priority_stream: false
+  sharp: true
+dp_cp: {net_name: socket, cga_cluster_size: 2}
+unheard_of: 7
+)");
+  std::map<std::string, GroupOptions> expected = {
+      {"tp", {.min_ctas = 2, .max_ctas = 8}},
+      {"dp_cp", {.cga_cluster_size = 2, .net_name = "Socket"}}};
+  EXPECT_EQ(LoadNcclOptions(path).value(), expected);
+  expected["tp"] = {.min_ctas = 4, .max_ctas = 8, .high_priority_stream = true};
+  ASSERT_OK_AND_ASSIGN(const LayoutConfig config,
+                       LoadConfig(Write("layout.yaml",
+                                        "nccl_communicator_config_path: nccl.yaml\n"
+                                        "high_priority_stream_groups: [tp]\n"
+                                        "group_options: {tp: {min_ctas: 4}}")));
+  EXPECT_EQ(config.group_options, expected);
+  EXPECT_TRUE(Fails(LoadNcclOptions(Write("bad.yaml", "\npp: {net_name: eth}")),
+                    {"bad.yaml", "line 2", "IB or Socket"}));
+}
+
+// COHORT_FUZZ_ROUNDS makes it longer.
+TEST(Config, MutatedFilesGiveALayoutOrAnError) {
+  const char* asked = std::getenv("COHORT_FUZZ_ROUNDS");
+  const long rounds = asked != nullptr ? std::strtol(asked, nullptr, 10) : 3000;
+  const std::string seeds[] = {std::string(kJson), std::string(kYaml), std::string(kFlags),
+                               "\xFF\xFE" + Widened(kYaml, 2, false), Widened(kFlags, 4, true)};
+  const std::string_view pieces[] = {
+      "[",     "]",  "{", "}",   ",",  ": ",    "? ",         "- ",   "\n",   "\"",
+      "'",     "\\", "#", "&a ", "*a", "*fast", "<<: ",       "!!",   "|",    "%",
+      "---\n", "--", "=", "/*",  "-",  "0",     "2147483647", "1e99", "\xD8", "\npp: 2\n"};
+  std::mt19937 random(4);
+  long accepted = 0;
+  for (long round = 0; round < rounds; ++round) {
+    std::string text = seeds[random() % std::size(seeds)];
+    for (unsigned edits = 1 + random() % 4; edits > 0 && !text.empty(); --edits) {
+      const size_t at = random() % text.size();
+      switch (random() % 8) {
+        case 0:
+          text[at] = static_cast<char>(random());
+          break;
+        case 1:
+          text.erase(at, random() % 12);
+          break;
+        case 2:
+          text.resize(at);
+          break;
+        case 3:
+          text.insert(random() % text.size(), text.substr(at, random() % 40));
+          break;
+        default:
+          text.insert(at, pieces[random() % std::size(pieces)]);
+      }
+    }
+    const absl::StatusOr<LayoutConfig> config = ParseConfig(text);
+    const absl::StatusOr<Layout> layout = config.ok() ? Layout::Create(*config) : config.status();
+    if (layout.ok()) {
+      ++accepted;
+      ASSERT_FALSE(MakePlan(*layout, layout->ranks()[0], Sharing::kLanes).groups.empty());
+    } else {
+      ASSERT_TRUE(absl::IsInvalidArgument(layout.status()) &&
+                  layout.status().message().find("; ") != std::string::npos)
+          << layout.status() << " for " << absl::CHexEscape(text);
+    }
+  }
+  EXPECT_GT(accepted, rounds / 100);
+  EXPECT_LT(accepted, rounds / 2);
+}
+
+}  // namespace
+}  // namespace cohort
