@@ -1,3 +1,5 @@
+load("//tests:defs.bzl", "mpi_binary", "mpi_test", "pytest_test")
+
 package(default_visibility = ["//tests:__subpackages__"])
 
 exports_files([
@@ -75,4 +77,68 @@ cc_library(
     hdrs = ["control.h"],
     linkopts = ["-ldl"],
     deps = ["@cohort_deps//:nvidia_headers"],
+)
+
+mpi_binary(
+    name = "model",
+    srcs = ["model_test.cc"],
+    deps = [
+        ":control",
+        "//tests/contract:rig",
+    ],
+)
+
+[
+    mpi_test(
+        name = "model_{}_test".format(version),
+        binary = ":model",
+        env = {
+            "NCCL_NO_CACHE": "NCCL_NVLS_ENABLE",
+            "SIM_NCCL_VERSION": version,
+        },
+        filter = "Model.*",
+        on = "sim",
+        ranks = 4,
+        tags = ["sanitize"] if version == "2.29.7" else [],
+    )
+    for version in [
+        "2.27.7",
+        "2.28.9",
+        "2.29.7",
+        "2.31.2",
+        "2.32.3",
+    ]
+]
+
+mpi_test(
+    name = "original_bug_test",
+    binary = ":model",
+    env = {"NCCL_NVLS_ENABLE": "1"},
+    filter = "OriginalBug.*",
+    on = "sim",
+    ranks = 8,
+)
+
+sh_test(
+    name = "two_nodes_test",
+    srcs = ["//tests/support:launch.sh"],
+    args = ["sim 4 tests/sim/nodes.sh 2 $(rootpath :model) --gtest_filter=TwoNodes.*"],
+    data = [
+        "nodes.sh",
+        "simulate.sh",
+        ":libraries",
+        ":model",
+        "//tests/support:runtime",
+    ],
+    env = {
+        "NCCL_NVLS_ENABLE": "1",
+        "SIM_GPUS": "2",
+    },
+    tags = ["sim"],
+)
+
+pytest_test(
+    name = "process_test",
+    src = "process_test.py",
+    simulator = True,
 )

@@ -465,10 +465,14 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   if (comm == nullptr) return Admit(__func__);
-  return Submit(__func__, comm, [](Communicator& self) {
-    if (self.finalized.exchange(true)) return ncclInvalidArgument;
-    return Quiesce(self);
-  });
+  const Visit self(__func__, comm);
+  StartGroup();
+  return EndGroup([&] {
+    SIM_TRY(self.error());
+    SIM_TRY(self->EnsureReady());
+    if (self->finalized.exchange(true)) return ncclInvalidArgument;
+    return Queue(*self, [raw = (*self).get()](ncclResult_t f) { return f ? f : Quiesce(*raw); });
+  }());
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
