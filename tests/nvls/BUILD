@@ -42,6 +42,15 @@ mpi_test(
 )
 
 mpi_test(
+    name = "fabric_sim_test",
+    binary = ":multicast",
+    env = {"SIM_FABRIC": "1"},
+    filter = "Symmetric.*",
+    on = "sim",
+    ranks = 3,
+)
+
+mpi_test(
     name = "multicast_gpu_test",
     binary = ":multicast",
     filter = "-Simulated*",

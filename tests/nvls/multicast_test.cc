@@ -290,7 +290,11 @@ TEST_F(Symmetric, BadRequestsAreRefusedOnAll) {
 TEST_F(Symmetric, MembersOnOtherHostsShareOverTheFabricOrAreRefused) {
   DistantPeers distant;
   SymmetricMemory memory(device_);
-  if (const absl::Status status = memory.Allocate(distant, kBytes, false); status.ok()) {
+  const absl::Status status = memory.Allocate(distant, kBytes, /*multicast=*/sim::Loaded());
+  if (sim::Loaded()) {
+    EXPECT_EQ(status.ok(), std::getenv("SIM_FABRIC") != nullptr) << status;
+  }
+  if (status.ok()) {
     ExpectToReadOneAnother(memory);
   } else {
     EXPECT_TRUE(Fails(status, {"cannot share memory", "on elsewhere", "IMEX"}));
@@ -469,6 +473,18 @@ TEST_F(SimulatedProbe, StrandsNothingWhereverItFails) {
   EXPECT_EQ(ProbeSlots(device_, 2).failure, BindFailure::kOutOfMemory);
   sim::SetFaults("call=cuMulticastAddDevice,action=error:401");
   EXPECT_EQ(ProbeSlots(device_, 2).failure, BindFailure::kFabricNotReady);
+}
+
+TEST_F(SimulatedProbe, OutOfMemoryIsBelievedWhenMemoryIsShort) {
+  if (Rank() != 0) return;
+  const absl::Status error = driver().Error(CUDA_ERROR_OUT_OF_MEMORY, "cuMulticastBindMem");
+  EXPECT_EQ(Diagnose(*device_, error), BindFailure::kSlotsExhausted);
+  size_t free = 0;
+  size_t total = 0;
+  ASSERT_OK(COHORT_CU(driver(), cuMemGetInfo, &free, &total));
+  Holdings hog(device_);
+  ASSERT_OK(hog.CreateMemory((free >> 21 << 21) - (8 << 20), *MemoryProperties(*device_)));
+  EXPECT_EQ(Diagnose(*device_, error), BindFailure::kOutOfMemory);
 }
 
 TEST_F(SimulatedProbe, ASettingCanTurnNvlsOff) {

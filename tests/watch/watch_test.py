@@ -104,6 +104,24 @@ def test_growth_is_named(watch, actions, flags, resource, amount):
     assert amount is None or found == amount
 
 
+def test_growth_without_a_pattern_takes_longer_to_name(watch):
+    irregular = "world self 2xworld self world 2xself world self 2xworld 2xself world"
+    result, report = watch(irregular, "--startup=3", launcher=MPIRUN)
+    assert result.returncode == 1
+    assert report["processes"][0]["findings"][0]["per"] == "communicator made"
+    assert watch(irregular, "--startup=4", launcher=MPIRUN)[0].returncode == 0
+
+
+def test_a_run_that_proves_little_says_so(watch):
+    one_of_four = ["env", "RANK=2", "WORLD_SIZE=4"]
+    result, report = watch("self", launcher=one_of_four)
+    assert (result.returncode, report["processes"][0]["judged_over"]) == (0, None)
+    for words in ("only 1 of 4 ranks", "NVLS not exercised", "clean, but too brief"):
+        assert words in result.stderr
+    result, report = watch("self", "--strict", launcher=one_of_four)
+    assert (result.returncode, report["verdict"], len(report["unchecked"])) == (3, "failed", 2)
+
+
 def test_limits_hold_for_the_peak_and_reach_junit(watch, tmp_path):
     actions = "3xself 3xdestroy 512xallocate,free"
     assert watch(actions, "--max_communicators=3", "--max_driver_memory=1.5GiB")[0].returncode == 0

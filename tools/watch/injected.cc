@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
@@ -174,7 +175,8 @@ constinit Profiler<decltype(InitV5)> ncclProfiler_v6 = {.init = InitV5};
 
 // The driver calls it from cuInit. Without that, the first communicator starts the recording.
 int InitializeInjection() {
-  Recorder::Get();
+  static std::atomic_flag entered;  // Starting CUPTI may call cuInit again.
+  if (!entered.test_and_set()) Recorder::Get();
   return 1;
 }
 

@@ -173,7 +173,11 @@ std::string ToText(const Report& report) {
     say("leak; release what each cycle makes (in PyTorch, destroy_process_group on each subgroup). "
         "If it is all one start-up, raise --startup or the limit");
   } else {
-    say(report.verdict());
+    const bool judged =
+        std::any_of(report.processes.begin(), report.processes.end(),
+                    [](const Report::Process& each) { return !each.judgement.basis.empty(); });
+    say(report.verdict(),
+        judged || report.verdict() != "clean" ? "" : ", but too brief to show growth");
   }
   return EscapeTerminal(text);
 }
