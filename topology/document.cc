@@ -321,6 +321,9 @@ absl::StatusOr<Value> ParseYaml(const std::string& text) {
 
 absl::StatusOr<Value> ParseText(const std::string& text) {
   const std::string_view first = FirstLine(text);
+  if (first.starts_with("```")) {
+    return ErrorAt(0, "the config is inside a Markdown code fence; remove the ``` lines");
+  }
   if (first.size() > 2 && first.starts_with("--") && absl::ascii_isalpha(first[2])) {
     return ParseFlagText(text);
   }

@@ -285,6 +285,18 @@ bool IsMisspelling(const std::string& name, const SettingIndex& index) {
   });
 }
 
+// A flag of ours with one hyphen, or a typographic dash, would pass for a skipped flag's value.
+absl::Status CheckSkipped(const Value& value, const SettingIndex& index) {
+  std::string_view word = value.text;
+  while (!word.empty() && (word[0] == '-' || !absl::ascii_isascii(word[0]))) word.remove_prefix(1);
+  if (word.size() < value.text.size() && index.contains(FoldName(word.substr(0, word.find('='))))) {
+    return ErrorAt(value.line, Quoted(value.text), " is not a flag; start it with two hyphens");
+  }
+  absl::Status status;
+  for (const Value& item : value.items) status.Update(CheckSkipped(item, index));
+  return status;
+}
+
 // Megatron's flags give the number of weight shards, which is tp * gtp.
 absl::Status ApplyShards(std::string_view name, std::optional<int> shards, int tp, int& gtp) {
   if (!shards || tp < 1) return absl::OkStatus();
@@ -339,6 +351,7 @@ absl::Status ConfigBuilder::AddDocument(const Value& document) {
     const auto found = index.find(name);
     if (found == index.end()) {
       if (document.kind == Value::kFlags && !IsMisspelling(name, index)) {
+        if (absl::Status status = CheckSkipped(entry, index); !status.ok()) return status;
         skipped.push_back("--" + entry.key);
         continue;
       }
@@ -408,7 +421,10 @@ absl::StatusOr<std::map<std::string, GroupOptions>> ReadNcclOptions(
     const std::string& path, std::vector<std::string>& notes) {
   const absl::StatusOr<Value> document = LoadDocument(path);
   if (!document.ok()) return Prefixed(document.status(), Shown(path));
-  if (document->kind != Value::kMap && document->kind != Value::kNull) {
+  if (document->kind == Value::kNull) {
+    return ErrorAt(0, Shown(path), ": the file is empty; give options by group, or {} for none");
+  }
+  if (document->kind != Value::kMap) {
     return Prefixed(Expected("a map from option keys such as tp to their fields", *document),
                     Shown(path));
   }

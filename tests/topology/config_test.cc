@@ -155,6 +155,8 @@ TEST(Config, ErrorsNameTheLineAndTheCause) {
   EXPECT_TRUE(says(",", {"not valid YAML"}));
   EXPECT_TRUE(says("tp: 2\n---\npp: 2", {"line 3", "second document"}));
   EXPECT_TRUE(says("# Nothing\n", {"empty"}));
+  EXPECT_TRUE(says("```yaml\ntp: 2\n```", {"Markdown"}));
+  EXPECT_TRUE(says("--bf16\n\u2014tp 2", {"line 2", "two hyphens"}));
   EXPECT_TRUE(says("tp=2", {"\"tp=2\"", "tp: 2"}));
   EXPECT_TRUE(says("\xFF\xFEt", {"UTF-16"}));
   EXPECT_TRUE(says("pipeline_model_parallel_comm_backend: ucc", {"ucc", "nccl"}));
@@ -219,6 +221,7 @@ unheard_of: 7
                                         "high_priority_stream_groups: [tp]\n"
                                         "group_options: {tp: {min_ctas: 4}}")));
   EXPECT_EQ(config.group_options, expected);
+  EXPECT_TRUE(Fails(LoadNcclOptions(Write("empty.yaml", "")), {"empty.yaml", "is empty"}));
   EXPECT_TRUE(Fails(LoadNcclOptions(Write("bad.yaml", "\npp: {net_name: eth}")),
                     {"bad.yaml", "line 2", "IB or Socket"}));
 }

@@ -185,7 +185,7 @@ function paint() {
       const group = kind.group[r - offset], mine = group >= 0 && group === chosen;
       const grey = group < 0 || (!mine && $("only").checked), [x, y] = cornerOf(r);
       pen.fillStyle = mine ? ink : grey ? line :
-          `hsl(${(group * 137.5 + 70) % 360} 58% ${[66, 76, 58][group % 3]}%)`;
+          `hsl(${(group * 137.5 + 70) % 360} 58% ${[71, 80, 64][group % 3]}%)`;
       pen.fillRect(x, y, side, side);
       if (letters < 8 || cell < 14) continue;
       pen.fillStyle = mine ? paper : grey ? soft : "#10151a";
