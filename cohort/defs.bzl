@@ -1,8 +1,6 @@
 """Links Cohort's libraries into shared ones that export nothing but the public API."""
 
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
-load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
-load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 
 _ContentsInfo = provider("What a shared library holds.", fields = ["owners", "file"])
 

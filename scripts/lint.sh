@@ -36,7 +36,7 @@ tidy() {
 cpp='\.(c|cc|h)$'
 starlark='(^|/)(BUILD|WORKSPACE)$|\.bzl$'
 # Cohort builds with Bazel 7's native C++ and shell rules, which need no download.
-buildifier=("$linters/buildifier" "--warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-sh-test,-native-sh-library,-native-sh-binary")
+buildifier=("$linters/buildifier" "--warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test,-native-sh-test,-native-sh-library,-native-sh-binary")
 if $fix; then
   check clang-format "$cpp" "$linters/clang-format" -i
   check buildifier "$starlark" "${buildifier[@]}" --lint=fix
