@@ -3,8 +3,8 @@ cc_library(
     srcs = [
         "handshake.cc",
         "handshake.h",
-        "mailbox.cc",
-        "mailbox.h",
+        "inbox.cc",
+        "inbox.h",
         "transport.cc",
     ],
     visibility = [

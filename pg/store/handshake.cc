@@ -43,14 +43,14 @@ class Meeting {
   Meeting(KeyValueStore& store, const std::string& prefix, int rank, int size)
       : store_(store), prefix_(prefix), rank_(rank), size_(size), cursor_(rank) {}
 
-  absl::StatusOr<std::unique_ptr<Mailbox>> Run(absl::Time deadline) {
+  absl::StatusOr<std::unique_ptr<StoreInbox>> Run(absl::Time deadline) {
     absl::Status status = Wait(deadline);
     if (status.ok()) status = ReleaseChildren();
     if (!status.ok()) Leave().IgnoreError();
     status.Update(store_.Delete(Shared("hello", rank_)));
     status.Update(store_.Delete(Shared("welcome", rank_)));
     if (!status.ok()) return status;
-    return std::move(mailbox_);
+    return std::move(inbox_);
   }
 
  private:
@@ -64,7 +64,7 @@ class Meeting {
     return absl::StrCat(prefix_, "/", kind, "/", rank);
   }
   std::string Private(std::string_view kind, int rank) const {
-    return absl::StrCat(mailbox_->session(), "/", kind, "/", rank);
+    return absl::StrCat(inbox_->session(), "/", kind, "/", rank);
   }
 
   absl::Status Wait(absl::Time deadline) {
@@ -76,7 +76,7 @@ class Meeting {
         COHORT_ASSIGN_OR_RETURN(const bool released, HearParent());
         if (released) return store_.Delete(Private("go", rank_));
       }
-      if (mailbox_ != nullptr && !ready_) COHORT_RETURN_IF_ERROR(ServeChildren());
+      if (inbox_ != nullptr && !ready_) COHORT_RETURN_IF_ERROR(ServeChildren());
       if (rank_ == 0 && ready_) return absl::OkStatus();
       const absl::Time now = absl::Now();
       if (now >= deadline) return Timeout();
@@ -101,7 +101,7 @@ class Meeting {
           "rank ", rank_, " gave StoreBootstrap the size ", size_, " and rank ", Parent(), " gave ",
           text.substr(0, text.find(' ')), "; all must give the same"));
     }
-    if (mailbox_ == nullptr || mailbox_->session() != text) {
+    if (inbox_ == nullptr || inbox_->session() != text) {
       COHORT_RETURN_IF_ERROR(Leave());
       COHORT_RETURN_IF_ERROR(Join(std::string(text)));
     }
@@ -111,25 +111,25 @@ class Meeting {
   int Parent() const { return (rank_ - 1) / kFanOut; }
 
   absl::Status Join(std::string session) {
-    mailbox_ = std::make_unique<Mailbox>(store_, std::move(session), rank_);
+    inbox_ = std::make_unique<StoreInbox>(store_, std::move(session), rank_);
     const int64_t first = int64_t{rank_} * kFanOut + 1;
     for (int64_t child = first; child < std::min<int64_t>(first + kFanOut, size_); ++child) {
       children_.push_back({static_cast<int>(child)});
     }
-    COHORT_RETURN_IF_ERROR(mailbox_->Open());
+    COHORT_RETURN_IF_ERROR(inbox_->Open());
     if (rank_ == 0 || children_.empty()) return absl::OkStatus();
     return store_.Set(Private("state", rank_), kJoined);
   }
 
   absl::Status Leave() {
-    if (mailbox_ == nullptr) return absl::OkStatus();
+    if (inbox_ == nullptr) return absl::OkStatus();
     for (const Child& child : children_) {
       if (child.nonce.empty() || !child.state.empty()) continue;
       COHORT_RETURN_IF_ERROR(store_.Delete(Shared("welcome", child.rank)));
     }
     COHORT_RETURN_IF_ERROR(store_.Delete(Private("state", rank_)));
-    COHORT_RETURN_IF_ERROR(mailbox_->Close());
-    mailbox_ = nullptr;
+    COHORT_RETURN_IF_ERROR(inbox_->Close());
+    inbox_ = nullptr;
     children_.clear();
     ready_ = false;
     return absl::OkStatus();
@@ -157,7 +157,7 @@ class Meeting {
     if (!hello || *hello == child.nonce) return absl::OkStatus();
     child.nonce = *hello;
     return store_.Set(Shared("welcome", child.rank),
-                      absl::StrCat(child.nonce, size_, " ", mailbox_->session()));
+                      absl::StrCat(child.nonce, size_, " ", inbox_->session()));
   }
 
   absl::Status ReleaseChildren() {
@@ -196,9 +196,9 @@ class Meeting {
     }
     const std::vector<int> ranks(missing_.begin(), missing_.end());
     COHORT_ASSIGN_OR_RETURN(const Members absent, Members::Of(ranks));
-    const std::string who = !absent.empty()       ? absl::StrCat("ranks ", absent.ToString())
-                            : mailbox_ == nullptr ? absl::StrCat("rank ", Parent(), " or one above")
-                                                  : "some ranks";
+    const std::string who = !absent.empty()     ? absl::StrCat("ranks ", absent.ToString())
+                            : inbox_ == nullptr ? absl::StrCat("rank ", Parent(), " or one above")
+                                                : "some ranks";
     return absl::DeadlineExceededError(absl::StrCat(
         who, " did not come to the store in time; check that all ", size_,
         " ranks are running and call Registry::Create with the same store and the prefix \"",
@@ -211,7 +211,7 @@ class Meeting {
   const int size_;
   const std::string nonce_ = RandomName();
 
-  std::unique_ptr<Mailbox> mailbox_;  // Null until this rank has a session.
+  std::unique_ptr<StoreInbox> inbox_;  // Null until this rank has a session.
   std::vector<Child> children_;
   bool ready_ = false;
 
@@ -222,8 +222,9 @@ class Meeting {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Mailbox>> Handshake(KeyValueStore& store, const std::string& prefix,
-                                                   int rank, int size, absl::Time deadline) {
+absl::StatusOr<std::unique_ptr<StoreInbox>> Handshake(KeyValueStore& store,
+                                                      const std::string& prefix, int rank, int size,
+                                                      absl::Time deadline) {
   return Meeting(store, prefix, rank, size).Run(deadline);
 }
 

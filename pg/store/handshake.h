@@ -5,17 +5,18 @@
 
 #include "absl/time/time.h"
 #include "pg/store.h"
-#include "pg/store/mailbox.h"
+#include "pg/store/inbox.h"
 
 namespace cohort::internal {
 
-// Meets the other ranks in the store and gives a mailbox under keys that no earlier lifetime has
+// Meets the other ranks in the store and gives an inbox under keys that no earlier lifetime has
 // used. When it returns, every rank's inbox is open. Blocks as long as the store does.
 //
 // Rank 0 draws a random session name, which goes down a tree. Each rank posts a random nonce and
 // believes only an answer that repeats it, so what a crashed job left behind is never taken up.
-absl::StatusOr<std::unique_ptr<Mailbox>> Handshake(KeyValueStore& store, const std::string& prefix,
-                                                   int rank, int size, absl::Time deadline);
+absl::StatusOr<std::unique_ptr<StoreInbox>> Handshake(KeyValueStore& store,
+                                                      const std::string& prefix, int rank, int size,
+                                                      absl::Time deadline);
 
 // How long to leave the store alone after `quiet` without news. Adds an eighth to a wait at most.
 absl::Duration PollPause(absl::Duration quiet);

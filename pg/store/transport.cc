@@ -16,7 +16,7 @@
 #include "pg/core/transport.h"
 #include "pg/store.h"
 #include "pg/store/handshake.h"
-#include "pg/store/mailbox.h"
+#include "pg/store/inbox.h"
 
 namespace cohort::internal {
 namespace {
@@ -95,42 +95,42 @@ struct Pump {
   explicit Pump(std::shared_ptr<KeyValueStore> user_store) : store(std::move(user_store)) {}
 
   void Run(const std::string& prefix, int rank, int size, absl::Time deadline) {
-    auto mailbox = Handshake(store, prefix, rank, size, deadline);
+    auto box = Handshake(store, prefix, rank, size, deadline);
     std::unique_lock lock(mutex);
-    error = mailbox.status();
-    connected = mailbox.ok();
+    error = box.status();
+    connected = box.ok();
     if (connected) {
-      Serve(**mailbox, lock);
+      Serve(**box, lock);
       lock.unlock();
-      (*mailbox)->Close().IgnoreError();
+      (*box)->Close().IgnoreError();
       lock.lock();
     }
     finished = true;
     progress.notify_all();
   }
 
-  void Serve(Mailbox& mailbox, std::unique_lock<std::mutex>& lock) {
+  void Serve(StoreInbox& box, std::unique_lock<std::mutex>& lock) {
     while (true) {
       progress.notify_all();
       work.wait(lock, [&] { return stopping || (error.ok() && (fetching || !outbox.empty())); });
       if (error.ok() && !outbox.empty()) {
         const auto& [to, bytes] = outbox.front();
         lock.unlock();
-        const absl::Status sent = mailbox.Send(to, bytes);
+        const absl::Status sent = box.Send(to, bytes);
         lock.lock();
         error = sent;
         outbox.pop_front();
       } else if (stopping) {
         return;
       } else {
-        Fetch(mailbox, lock);
+        Fetch(box, lock);
       }
     }
   }
 
-  void Fetch(Mailbox& mailbox, std::unique_lock<std::mutex>& lock) {
+  void Fetch(StoreInbox& box, std::unique_lock<std::mutex>& lock) {
     lock.unlock();
-    auto messages = mailbox.Fetch();
+    auto messages = box.Fetch();
     lock.lock();
     fetching = false;
     error = messages.status();
@@ -138,7 +138,7 @@ struct Pump {
     for (Transport::Message& message : *messages) inbox.push_back(std::move(message));
     lock.unlock();
     progress.notify_all();
-    const absl::Status swept = mailbox.Sweep();
+    const absl::Status swept = box.Sweep();
     lock.lock();
     error = swept;
   }

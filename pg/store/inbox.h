@@ -15,10 +15,10 @@ namespace cohort::internal {
 //
 // An inbox is a counter and numbered slots. A sender reserves a slot by adding to the counter and
 // then writes it, so looking into an empty inbox is one call however many ranks could write to it.
-class Mailbox {
+class StoreInbox {
  public:
   // `session` starts every key, and no other lifetime may have used it.
-  Mailbox(KeyValueStore& store, std::string session, int rank)
+  StoreInbox(KeyValueStore& store, std::string session, int rank)
       : store_(store), session_(std::move(session)), rank_(rank) {}
 
   const std::string& session() const { return session_; }

@@ -1,4 +1,4 @@
-#include "pg/store/mailbox.h"
+#include "pg/store/inbox.h"
 
 #include <string_view>
 #include <utility>
@@ -16,15 +16,15 @@ constexpr int64_t kOpen = int64_t{1} << 48;
 
 }  // namespace
 
-std::string Mailbox::Counter(int rank) const { return absl::StrCat(session_, "/inbox/", rank); }
+std::string StoreInbox::Counter(int rank) const { return absl::StrCat(session_, "/inbox/", rank); }
 
-std::string Mailbox::Slot(int rank, int64_t slot) const {
+std::string StoreInbox::Slot(int rank, int64_t slot) const {
   return absl::StrCat(Counter(rank), ".", slot);
 }
 
-absl::Status Mailbox::Open() { return store_.Add(Counter(rank_), kOpen).status(); }
+absl::Status StoreInbox::Open() { return store_.Add(Counter(rank_), kOpen).status(); }
 
-absl::Status Mailbox::Send(int to, const std::string& bytes) {
+absl::Status StoreInbox::Send(int to, const std::string& bytes) {
   COHORT_ASSIGN_OR_RETURN(const int64_t sum, store_.Add(Counter(to), 1));
   if (sum < kOpen) return Withdraw(to);
   last_sent_[to] = sum - kOpen;
@@ -32,18 +32,18 @@ absl::Status Mailbox::Send(int to, const std::string& bytes) {
 }
 
 // The last slot may have been written just after the receiver removed it. No earlier one can have.
-absl::Status Mailbox::Withdraw(int to) {
+absl::Status StoreInbox::Withdraw(int to) {
   if (const auto last = last_sent_.extract(to)) {
     COHORT_RETURN_IF_ERROR(store_.Delete(Slot(to, last.mapped())));
   }
   return store_.Delete(Counter(to));
 }
 
-void Mailbox::NoteReserved(int64_t count) {
+void StoreInbox::NoteReserved(int64_t count) {
   while (reserved_ < count) unread_.insert(++reserved_);
 }
 
-absl::StatusOr<std::vector<Transport::Message>> Mailbox::Fetch() {
+absl::StatusOr<std::vector<Transport::Message>> StoreInbox::Fetch() {
   COHORT_ASSIGN_OR_RETURN(const int64_t sum, store_.Add(Counter(rank_), 0));
   if (sum < kOpen + reserved_) {
     return absl::DataLossError(absl::StrCat("the store has lost the key ", Counter(rank_),
@@ -73,14 +73,14 @@ absl::StatusOr<std::vector<Transport::Message>> Mailbox::Fetch() {
   return messages;
 }
 
-absl::Status Mailbox::Sweep() {
+absl::Status StoreInbox::Sweep() {
   for (; !read_.empty(); read_.pop_back()) {
     COHORT_RETURN_IF_ERROR(store_.Delete(Slot(rank_, read_.back())));
   }
   return absl::OkStatus();
 }
 
-absl::Status Mailbox::Close() {
+absl::Status StoreInbox::Close() {
   COHORT_ASSIGN_OR_RETURN(const int64_t count, store_.Add(Counter(rank_), -kOpen));
   NoteReserved(count);
   read_.insert(read_.end(), unread_.begin(), unread_.end());
