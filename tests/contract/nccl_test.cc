@@ -186,11 +186,17 @@ TEST_F(NcclContract, GroupedAbortEndsAStuckKernelBeforeTheGroupEnds) {
   NCCL(ncclCommDestroy, comm);
 }
 
-TEST_F(NcclContract, APeerThatAbortsGivesANeighbourARemoteError) {
+TEST_F(NcclContract, APeerThatAbortsGivesANeighbourAnErrorThatRulesOutShrink) {
   ncclComm_t comm = StuckKernel();
   if (Last()) NCCL(ncclCommAbort, comm);
   Barrier();
   int noticed = !Last() && Eventually([&] { return State(comm) == ncclRemoteError; }, 1000);
+  if (noticed) {
+    int lost = Size() - 1;
+    ncclComm_t child = nullptr;
+    EXPECT_EQ(nccl_->ncclCommShrink(comm, &lost, 1, &child, nullptr, NCCL_SHRINK_ABORT),
+              ncclRemoteError);
+  }
   MPI_Allreduce(MPI_IN_PLACE, &noticed, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
   EXPECT_GT(noticed, 0);
   if (!Last()) NCCL(ncclCommAbort, comm);

@@ -311,7 +311,7 @@ ncclResult_t SetSuspended(const char* symbol, ncclComm_t handle, bool suspend) {
 ncclResult_t Ask(const char* symbol, ncclComm_t handle, const int Communicator::* field, int* out) {
   const Visit self(symbol, handle);
   SIM_TRY(self.error());
-  SIM_TRY(self->EnsureReady());
+  if (!self->aborted) SIM_TRY(self->EnsureReady());
   *out = (**self).*field;
   return ncclSuccess;
 }
@@ -456,8 +456,7 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_
       self->WaitForKernels();
       self->channel.Resume();
     }
-    const ncclResult_t ready = self->EnsureReady();
-    if (ready != ncclRemoteError || !(flags & NCCL_SHRINK_ABORT)) SIM_TRY(ready);
+    SIM_TRY(self->EnsureReady());
     __atomic_store_n(child, nullptr, __ATOMIC_RELEASE);
     return QueueShrink(*self, excluded, count, child, config);
   }());
@@ -482,7 +481,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     SIM_TRY(self.error());
     StartGroup();
     if (const ncclResult_t error = self->aborted ? ncclSuccess : self->AsyncError()) {
-      if (Version() < 22707 || Version() >= 23200) EndGroup(ncclSuccess);  // Else it stays open.
+      if (Version() < 22707) EndGroup(ncclSuccess);  // Else it stays open.
       return error == ncclInProgress ? ncclInvalidArgument : error;
     }
     BeginEnd(**self, Communicator::kDestroy);

@@ -234,7 +234,7 @@ TEST_F(Model, DestroyAfterAnErrorFreesNothingAndLeavesAGroupOpen) {
   EXPECT_TRUE(sim::InjectAsyncError("tp"));
   EXPECT_EQ(nccl_->ncclCommDestroy(comm), ncclRemoteError);
   NCCL(ncclCommAbort, comm);
-  const bool open = version() >= 22707 && version() < 23200;
+  const bool open = version() >= 22707;
   EXPECT_EQ(Gained("communicators"), open ? 1 : 0);
   EXPECT_EQ(nccl_->ncclGroupEnd(), open ? ncclSuccess : ncclInvalidUsage);
   EXPECT_EQ(Gained("communicators"), 0);

@@ -261,6 +261,23 @@ def test_a_killed_rank_gives_a_remote_error_and_its_slots_return():
     """)
 
 
+def test_a_process_frozen_or_killed_at_any_point_holds_nobody_up():
+    check("""
+        peer = os.fork()
+        start()
+        while peer == 0:
+            cuda.simSlotsInUse()
+        for _ in range(20):
+            os.kill(peer, 18)  # SIGCONT
+            time.sleep(0.002)
+            os.kill(peer, 19)  # SIGSTOP
+            os.waitpid(peer, os.WUNTRACED)
+            cuda.cuMemRelease(memory())
+        os.kill(peer, 9)
+        assert bind(multicast(), memory()) == 0
+    """)
+
+
 def test_cupti_takes_one_subscriber_and_shows_it_nccls_calls():
     subscribe = """
         cupti, seen, handle = CDLL("libcupti.so.13"), [], U()

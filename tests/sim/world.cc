@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -39,8 +38,8 @@ struct Entry {
 };
 
 struct Table {
-  bool initialized;
-  pthread_mutex_t mutex;
+  std::atomic<uint32_t> owner;  // The process that has the table locked, or 0.
+  std::atomic<uint32_t> waiters;
   std::atomic<uint64_t> serial;
   int entries_used;
   struct {
@@ -68,14 +67,37 @@ struct flock LifeLock(uint64_t process) {
   return lock;
 }
 
+// False for a process that is dead, or stopped by a signal.
+bool IsRunning(uint32_t pid) {
+  char status[512] = {};
+  const int file = open(("/proc/" + std::to_string(pid) + "/stat").c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return errno != ENOENT && errno != ESRCH;
+  const bool known = read(file, status, sizeof(status) - 1) > 0;
+  close(file);
+  const char* name_end = known ? std::strrchr(status, ')') : nullptr;
+  return name_end != nullptr && name_end[2] != 'T' && name_end[2] != 'Z';
+}
+
 struct World {
   World();
 
-  // The mutex is robust: it passes on when its owner dies.
+  // The lock is taken away from an owner that was killed or frozen, which a mutex cannot do.
   void lock() {
-    if (pthread_mutex_lock(&table->mutex) == EOWNERDEAD) pthread_mutex_consistent(&table->mutex);
+    mutex.lock();
+    for (uint32_t owner = 0; !table->owner.compare_exchange_strong(owner, pid);) {
+      if (owner == 0) continue;
+      ++table->waiters;
+      if (SleepOn(table->owner, owner, 20) || IsRunning(owner)) owner = 0;
+      --table->waiters;
+    }
   }
-  void unlock() { pthread_mutex_unlock(&table->mutex); }
+
+  void unlock() {
+    uint32_t self = pid;
+    table->owner.compare_exchange_strong(self, 0);
+    if (table->waiters > 0) syscall(SYS_futex, &table->owner, FUTEX_WAKE, 1);
+    mutex.unlock();
+  }
 
   std::span<Entry> entries() { return {table->entries, static_cast<size_t>(table->entries_used)}; }
   Entry& entry(uint64_t id) { return table->entries[id % kMaxObjects]; }
@@ -89,15 +111,16 @@ struct World {
 
   // Frees an entry that nobody holds. Exported descriptors hold a shared lock on its file.
   void Collect(Entry& unused) const {
-    if (unused.id == 0 || unused.holders.any()) return;
+    const uint64_t id = unused.id;
+    if (id == 0 || unused.holders.any()) return;
     if (unused.has_file) {
-      const int probe = open(Path(unused.id).c_str(), O_RDONLY | O_CLOEXEC);
+      const int probe = open(Path(id).c_str(), O_RDONLY | O_CLOEXEC);
       const bool exported = probe >= 0 && flock(probe, LOCK_EX | LOCK_NB) != 0;
       if (probe >= 0) close(probe);
       if (exported) return;
-      unlink(Path(unused.id).c_str());
+      unlink(Path(id).c_str());
     }
-    unused.id = 0;
+    if (unused.id == id) unused.id = 0;  // Unless we were frozen meanwhile and lost the lock.
   }
 
   void Sweep() {
@@ -138,6 +161,8 @@ struct World {
 
   void Join();
 
+  const uint32_t pid = getpid();
+  std::mutex mutex;  // Among this process's threads.
   std::string folder;
   int file = -1;
   Table* table = nullptr;
@@ -156,17 +181,6 @@ World::World() {
   void* shared = mmap(nullptr, sizeof(Table), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (shared == MAP_FAILED) Broken("map the table in " + folder);
   table = static_cast<Table*>(shared);
-
-  while (flock(file, LOCK_EX) != 0 && errno == EINTR) continue;
-  if (!table->initialized) {
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-    pthread_mutex_init(&table->mutex, &attributes);
-    table->initialized = true;
-  }
-  flock(file, LOCK_UN);
   Join();
 }
 
