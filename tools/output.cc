@@ -45,10 +45,10 @@ std::optional<char32_t> TakeCharacter(std::string_view& text) {
 std::string Rewrite(std::string_view text, std::string (*escape)(char32_t)) {
   std::string result;
   while (!text.empty()) {
-    const char* start = text.data();
+    const std::string_view before = text;
     const std::optional<char32_t> code = TakeCharacter(text);
     const std::string substitute = code ? escape(*code) : std::string(kReplacement);
-    result += substitute.empty() ? std::string_view(start, text.data()) : substitute;
+    result += substitute.empty() ? before.substr(0, before.size() - text.size()) : substitute;
   }
   return result;
 }

@@ -78,7 +78,7 @@ std::string DescribePicks(const StagePicks& picks) {
     digest = (digest * 31 + first) * 1099511628211U + stages.Fingerprint();
   }
   const Members& stages = picks.begin()->second;
-  const std::string text = absl::StrCat("stages ", stages.ToString());
+  std::string text = absl::StrCat("stages ", stages.ToString());
   constexpr int kShownInFull = 16;
   if (picks.size() == 1 && stages.size() <= kShownInFull) return text;
   return absl::StrCat(text, " in the first pipeline, digest ", absl::Hex(digest));

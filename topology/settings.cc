@@ -147,8 +147,8 @@ absl::Status ReadGroup(const Value& group, GroupOptions& options, std::vector<st
                                                        : Read(field, options.high_priority_stream);
     if (!status.ok()) return At(field, status);
   }
-  absl::StatusOr<GroupOptions> checked = CheckedOptions(options);
-  if (checked.ok()) options = *std::move(checked);
+  const absl::StatusOr<GroupOptions> checked = CheckedOptions(options);
+  if (checked.ok()) options = *checked;
   return At(group, checked.status());
 }
 

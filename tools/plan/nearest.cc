@@ -36,7 +36,8 @@ int64_t SmallestWorld(const LayoutConfig& c) {
                               std::vector{c.etp.value_or(c.tp), c.egtp, c.pp, c.ep}}) {
     int64_t product = 1;
     for (const int factor : factors) {
-      if (factor < 1 || (product *= factor) > internal::kMaxWorld) return 0;
+      product *= factor;
+      if (product < 1 || product > internal::kMaxWorld) return 0;
     }
     unit = std::lcm(unit, product);
   }
