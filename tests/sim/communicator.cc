@@ -62,8 +62,9 @@ void Host(uint64_t key, const Meeting* meeting, int descriptor, std::unique_ptr<
 void ChangeGuests(uint64_t key, int change) {
   std::unique_lock lock(registry().mutex);
   const auto id = registry().ids.find(key);
-  if (id == registry().ids.end() || (id->second.guests += change) > 0) return;
-  if (id->second.segment->At<Meeting>(0)->over == 0) return;
+  if (id == registry().ids.end()) return;
+  id->second.guests += change;
+  if (id->second.guests > 0 || id->second.segment->At<Meeting>(0)->over == 0) return;
   const auto taken = registry().ids.extract(id);
   lock.unlock();
   taken.mapped().thread.join();

@@ -310,7 +310,8 @@ CUresult CaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t*
 std::shared_ptr<UserObject> Release(CUuserObject handle, unsigned count) {
   std::shared_ptr<UserObject> object = state().objects.At(handle);
   if (count > object->references) Misuse("a user object released more often than it was retained");
-  if ((object->references -= count) == 0) state().objects.Take(handle);
+  object->references -= count;
+  if (object->references == 0) state().objects.Take(handle);
   return object;
 }
 
