@@ -55,3 +55,10 @@ cc_library(
     hdrs = ["staging.h"],
     deps = [":device"],
 )
+
+cc_library(
+    name = "capture",
+    srcs = ["capture.cc"],
+    hdrs = ["capture.h"],
+    deps = [":device"],
+)

@@ -56,8 +56,8 @@ struct Options {
   // Makes NCCL's communicators nonblocking, raw handles included, at 2 to 3 times the host time
   // for each call.
   bool nonblocking = false;
-  // Connects communicators when they are made, all at once, not each at its first collective.
-  bool connect = true;
+  // Connects each communicator when it is made, as WarmUp does, not at its first collective.
+  bool connect = false;
   // Makes a group's communicator at its first use, which is then a lifecycle call of its members.
   bool lazy = false;
   // How many communicators that the new layout does not need Reconfigure may keep on each rank.

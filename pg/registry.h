@@ -72,32 +72,35 @@ class Registry {
   // Making groups.
 
   // Makes every group of a layout. Collective over all ranks.
-  absl::Status Initialize(const LayoutConfig& layout, Site site = std::source_location::current());
+  absl::Status Initialize(const LayoutConfig& layout,
+                          const Site& site = std::source_location::current());
   // The same over some ranks alone, such as the survivors of a failure: the layout's rank i is
   // ranks[i]. From then on, "all ranks" in calls other than Initialize means these.
   absl::Status Initialize(const LayoutConfig& layout, const Members& ranks,
-                          Site site = std::source_location::current());
+                          const Site& site = std::source_location::current());
 
   // Changes to another layout and keeps the communicators that it can use. The old layout's handles
   // go stale and their attachments are released; further groups stay. If the ranks disagree or the
   // layout is rejected, the old one stays; after any later failure there is none. Collective over
   // all ranks.
   absl::StatusOr<Report> Reconfigure(const LayoutConfig& layout,
-                                     Site site = std::source_location::current());
+                                     const Site& site = std::source_location::current());
 
   // Makes a further group, with or without a layout. Collective over the members alone.
   absl::StatusOr<Group> NewGroup(absl::Span<const int> members, const GroupSpec& spec = {},
-                                 Site site = std::source_location::current());
+                                 const Site& site = std::source_location::current());
 
   // The group of all ranks, which Destroy spares. Collective when it has to be made.
-  absl::StatusOr<Group> Default(Site site = std::source_location::current());
+  absl::StatusOr<Group> Default(const Site& site = std::source_location::current());
 
   // Wraps a communicator of the caller's, whose rank i is members[i]. Cohort never destroys or
   // aborts it. The handle lasts until Release, Abort or the registry's end. Local.
   absl::StatusOr<Group> Borrow(NativeCommunicator communicator, absl::Span<const int> members,
-                               std::string name, Site site = std::source_location::current());
+                               std::string name,
+                               const Site& site = std::source_location::current());
   absl::StatusOr<Group> Borrow(ncclComm* communicator, absl::Span<const int> members,
-                               std::string name, Site site = std::source_location::current());
+                               std::string name,
+                               const Site& site = std::source_location::current());
 
   // Makes and connects every communicator that is still lazy or unconnected, as a capture needs.
   // Collective over all ranks.
@@ -118,26 +121,27 @@ class Registry {
   // they remain the caller's.
   absl::StatusOr<Attachment> AttachGraph(absl::Span<const Group> groups, CUgraph_st* graph,
                                          CUgraphExec_st* executable, std::string name = "graph",
-                                         Site site = std::source_location::current());
+                                         const Site& site = std::source_location::current());
   // `release` may use the groups. It runs on a thread of Cohort's, with the device current, unless
   // MPI's thread level keeps it on the caller's. Local.
   absl::StatusOr<Attachment> AttachCallback(absl::Span<const Group> groups,
                                             std::function<absl::Status()> release,
                                             std::string name = "callback",
-                                            Site site = std::source_location::current());
+                                            const Site& site = std::source_location::current());
   // ncclCommRegister on each group's communicator. The memory stays the caller's. Local.
   absl::StatusOr<Attachment> RegisterBuffer(absl::Span<const Group> groups, void* buffer,
                                             size_t bytes,
-                                            Site site = std::source_location::current());
+                                            const Site& site = std::source_location::current());
   // A symmetric NCCL window on each. Collective over each group in turn.
   absl::StatusOr<Attachment> RegisterWindow(absl::Span<const Group> groups, void* buffer,
                                             size_t bytes,
-                                            Site site = std::source_location::current());
+                                            const Site& site = std::source_location::current());
   // Collective over the group. It is freed after the group's communicator.
-  absl::StatusOr<SymmetricBuffer> AllocateSymmetric(const Group& group, size_t bytes,
-                                                    Site site = std::source_location::current());
+  absl::StatusOr<SymmetricBuffer> AllocateSymmetric(
+      const Group& group, size_t bytes, const Site& site = std::source_location::current());
   // A pool of at most `capacity` bytes, which the next Destroy drains and frees. Local.
-  absl::StatusOr<Staging> NewStaging(size_t capacity, Site site = std::source_location::current());
+  absl::StatusOr<Staging> NewStaging(size_t capacity,
+                                     const Site& site = std::source_location::current());
 
   // Tearing down. These carry on past errors, and can be repeated.
 
@@ -162,7 +166,7 @@ class Registry {
   // Aborts every group that holds a lost rank, and makes one like `group`, which may be stale, of
   // its other members. Collective over those alone.
   absl::StatusOr<Group> Shrink(const Group& group, const Members& lost,
-                               Site site = std::source_location::current());
+                               const Site& site = std::source_location::current());
 
   // Sleeping. Both are collective over all ranks.
 

@@ -1,5 +1,16 @@
 cc_library(
     name = "mpi",
+    srcs = [
+        "bootstrap.cc",
+        "elements.cc",
+        "elements.h",
+        "host_communicator.cc",
+        "host_communicator.h",
+    ],
     visibility = ["//pg:__pkg__"],
-    deps = ["//pg:mpi_header"],
+    deps = [
+        "//pg:mpi_header",
+        "//pg/core:communicator",
+        "//pg/core:transport",
+    ],
 )

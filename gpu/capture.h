@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "gpu/device.h"
+
+namespace cohort::gpu {
+
+absl::StatusOr<bool> IsCapturing(const Device& device, CUstream stream);
+
+// Tells whether a capture that was once seen is still going on. CUDA can only be asked about a
+// stream, and the caller may have destroyed the one that was seen. So a stream of our own joins the
+// capture, adding no work to it, and is asked instead. Thread-safe.
+class CaptureProbe {
+ public:
+  static absl::StatusOr<std::unique_ptr<CaptureProbe>> Create(
+      const std::shared_ptr<const Device>& device);
+
+  // `stream` must be capturing. The probe follows one capture at a time.
+  absl::Status Follow(CUstream stream);
+  // Also true while any stream that synchronizes with the legacy default stream captures.
+  bool Capturing() const;
+
+ private:
+  CaptureProbe(Stream stream, Event event) : stream_(std::move(stream)), event_(std::move(event)) {}
+
+  const Device& device() const { return *stream_.get_deleter().device; }
+
+  std::mutex mutex_;
+  Stream stream_;
+  Event event_;
+};
+
+// Counts graphs for as long as they, or executables made from them, exist.
+class GraphCounter {
+ public:
+  // Counts the graph that `stream` is capturing; false if the last call counted it already. Calls
+  // must take turns.
+  absl::StatusOr<bool> Count(const Device& device, CUstream stream);
+  // CUDA reports a graph's end a moment after it.
+  int live() const { return *live_; }
+  bool ever() const { return ever_; }
+
+ private:
+  const std::shared_ptr<std::atomic<int>> live_ = std::make_shared<std::atomic<int>>(0);
+  std::atomic<bool> ever_ = false;
+  cuuint64_t last_capture_ = 0;
+};
+
+}  // namespace cohort::gpu

@@ -1,0 +1,91 @@
+#include "pg/core/communicator.h"
+
+#include "pg/core/errors.h"
+
+namespace cohort::internal {
+
+Communicator::Communicator(CommunicatorSpec spec)
+    : Resource(Stage::kCommunicator, spec.borrowed ? "" : "communicator", spec.name, spec.site),
+      spec_(std::move(spec)),
+      history_(std::make_shared<History>(spec_.id, spec_.name, spec_.members)),
+      connected_(spec_.borrowed.has_value()) {}
+
+absl::Status Communicator::Create(const std::vector<std::string>& ids) {
+  const std::lock_guard lock(call_mutex_);
+  if (failed_) return failure();
+  const int64_t began = absl::GetCurrentTimeNanos();
+  const absl::Status status = DoCreate(ids);
+  making_nanos_ += absl::GetCurrentTimeNanos() - began;
+  return Reworded(absl::StrCat("making \"", name(), "\" of ranks ", spec_.members.ToString(), ": "),
+                  status);
+}
+
+absl::Status Communicator::Run(const Operation& operation) {
+  const std::lock_guard lock(call_mutex_);
+  if (failed_) return failure();
+  COHORT_RETURN_IF_ERROR(Ready());
+  const int64_t began = absl::GetCurrentTimeNanos();
+  call_began_.store(began, std::memory_order_relaxed);
+  const absl::Status status = DoRun(operation);
+  call_began_.store(0, std::memory_order_relaxed);
+  if (failed_) return failure();
+  if (status.ok() && !connected_) {
+    making_nanos_ += absl::GetCurrentTimeNanos() - began;
+    connected_ = true;
+  }
+  return status;
+}
+
+absl::StatusOr<intptr_t> Communicator::Expose() {
+  const std::lock_guard lock(call_mutex_);
+  if (failed_) return failure();
+  COHORT_RETURN_IF_ERROR(Ready());
+  exposed_ = true;
+  return native();
+}
+
+absl::StatusOr<bool> Communicator::Drained() {
+  if (failed_) return failure();
+  const std::unique_lock lock(call_mutex_, std::try_to_lock);
+  if (!lock) return false;
+  return QueuedWorkDone();
+}
+
+void Communicator::Fail(const absl::Status& cause) {
+  const std::lock_guard lock(failure_mutex_);
+  if (failed_) return;
+  failure_ = cause;
+  history_->MarkFailed(cause);
+  failed_ = true;
+}
+
+absl::Status Communicator::failure() const {
+  const std::lock_guard lock(failure_mutex_);
+  return failure_;
+}
+
+void Communicator::Describe(Report::Item& item) const {
+  item.made_in = absl::Nanoseconds(making_nanos_.load());
+  item.detail = absl::StrCat(BackendName(spec_.backend), ", ", RanksText(spec_.members));
+  if (idle_) item.outcome = Report::kIdle;
+}
+
+absl::Status Communicator::Gone() const {
+  return StaleError(absl::StrCat("the communicator of \"", name(),
+                                 "\" is stale: it has been released; find the group again"));
+}
+
+std::optional<absl::Time> Communicator::call_began() const {
+  const int64_t nanos = call_began_.load(std::memory_order_relaxed);
+  return nanos == 0 ? std::nullopt : std::optional(absl::FromUnixNanos(nanos));
+}
+
+absl::Status Communicator::Overdue() const {
+  return absl::DeadlineExceededError(
+      absl::StrCat("work up to ", history_->DescribeLast(), " was not done within ",
+                   absl::FormatDuration(spec_.collective_deadline),
+                   "; a member is lost, frozen or in another call. RollCall names lost ranks, and "
+                   "cohort-doctor --explain reads the ranks' dumps"));
+}
+
+}  // namespace cohort::internal

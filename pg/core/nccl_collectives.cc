@@ -1,0 +1,123 @@
+// Work on an NCCL communicator. Its life is in nccl_communicator.cc.
+#include "pg/core/errors.h"
+#include "pg/core/nccl_communicator.h"
+
+namespace cohort::internal {
+namespace {
+
+// In the order of DataType and ReduceOp.
+constexpr ncclDataType_t kTypes[] = {ncclInt8,    ncclUint8,  ncclInt32,   ncclUint32,
+                                     ncclInt64,   ncclUint64, ncclFloat16, ncclBfloat16,
+                                     ncclFloat32, ncclFloat64};
+constexpr ncclRedOp_t kOps[] = {ncclSum, ncclProd, ncclMin, ncclMax, ncclAvg};
+
+}  // namespace
+
+absl::Status BarrierInCapture() {
+  return absl::FailedPreconditionError(
+      "a barrier waits on the host, so a graph cannot capture it; capture an all-reduce instead");
+}
+
+absl::Status NcclCommunicator::DoRun(const Operation& operation) {
+  const gpu::Device& device = *gpu_->device;
+  const gpu::ScopedContext current(device);
+  COHORT_ASSIGN_OR_RETURN(const bool capturing, gpu::IsCapturing(device, operation.stream));
+  if (capturing) COHORT_RETURN_IF_ERROR(PrepareCapture(operation));
+  history()->Add(operation, absl::ToUnixNanos(*call_began()));
+
+  absl::Status status = Finished(Enqueue(operation));
+  if (status.ok() && !capturing) {
+    if (settings_.watch_streams || operation.kind == Operation::kBarrier) {
+      status = COHORT_CU(device.driver(), cuEventRecord, events_[current_event_].get(),
+                         operation.stream);
+      ++events_recorded_;
+    } else {
+      unwatched_work_.store(true, std::memory_order_relaxed);
+    }
+    if (status.ok() && operation.kind == Operation::kBarrier) status = AwaitQueuedWork();
+  }
+  // A blocking communicator does not remember that a call failed, yet only Abort can end it now.
+  if (!status.ok() && !failed()) {
+    Fail(Reworded(absl::StrCat(history()->DescribeLast(), " failed: "), Diagnosed(status),
+                  "; call Destroy or Abort, then make the group again"));
+  }
+  return status;
+}
+
+absl::Status NcclCommunicator::PrepareCapture(const Operation& operation) {
+  if (operation.kind == Operation::kBarrier) return BarrierInCapture();
+  if (!connected() && !exposed()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "\"", name(), "\" would have to connect inside a graph capture; call WarmUp before it"));
+  }
+  COHORT_ASSIGN_OR_RETURN(const bool is_new, graphs_.Count(*gpu_->device, operation.stream));
+  return is_new ? gpu_->captures->Follow(operation.stream) : absl::OkStatus();
+}
+
+absl::Status NcclCommunicator::Enqueue(const Operation& o) {
+  const ncclDataType_t type = kTypes[o.type];
+  const ncclRedOp_t op = kOps[o.op];
+  ncclComm_t comm = handle();
+  switch (o.kind) {
+    case Operation::kAllReduce:
+      return COHORT_NCCL(nccl(), ncclAllReduce, o.in, o.out, o.count, type, op, comm, o.stream);
+    case Operation::kAllGather:
+      return COHORT_NCCL(nccl(), ncclAllGather, o.in, o.out, o.count, type, comm, o.stream);
+    case Operation::kReduceScatter:
+      return COHORT_NCCL(nccl(), ncclReduceScatter, o.in, o.out, o.count, type, op, comm, o.stream);
+    case Operation::kBroadcast:
+      return COHORT_NCCL(nccl(), ncclBroadcast, o.in, o.out, o.count, type, o.root, comm, o.stream);
+    case Operation::kReduce:
+      return COHORT_NCCL(nccl(), ncclReduce, o.in, o.out, o.count, type, op, o.root, comm,
+                         o.stream);
+    case Operation::kBarrier:
+      return COHORT_NCCL(nccl(), ncclAllReduce, barrier_word_, barrier_word_, 1, ncclUint32,
+                         ncclMax, comm, o.stream);
+    case Operation::kAllToAll:
+    case Operation::kBatch:
+      break;
+  }
+  COHORT_RETURN_IF_ERROR(COHORT_NCCL(nccl(), ncclGroupStart));
+  absl::Status status = EnqueueTransfers(o);
+  status.Update(COHORT_NCCL(nccl(), ncclGroupEnd));
+  return status;
+}
+
+absl::Status NcclCommunicator::EnqueueTransfers(const Operation& o) {
+  ncclComm_t comm = handle();
+  for (const Transfer& t : o.transfers) {
+    const ncclDataType_t type = kTypes[t.type];
+    COHORT_RETURN_IF_ERROR(
+        t.direction == Transfer::kSend
+            ? COHORT_NCCL(nccl(), ncclSend, t.buffer, t.count, type, t.peer, comm, o.stream)
+            : COHORT_NCCL(nccl(), ncclRecv, t.buffer, t.count, type, t.peer, comm, o.stream));
+  }
+  if (o.kind != Operation::kAllToAll) return absl::OkStatus();
+  const auto* in = static_cast<const std::byte*>(o.in);
+  auto* out = static_cast<std::byte*>(o.out);
+  for (int peer = 0; peer < spec().members.size(); ++peer) {
+    if (const size_t count = o.CountTo(peer); count > 0) {
+      COHORT_RETURN_IF_ERROR(
+          COHORT_NCCL(nccl(), ncclSend, in, count, kTypes[o.type], peer, comm, o.stream));
+      in += count * SizeOf(o.type);
+    }
+    if (const size_t count = o.CountFrom(peer); count > 0) {
+      COHORT_RETURN_IF_ERROR(
+          COHORT_NCCL(nccl(), ncclRecv, out, count, kTypes[o.type], peer, comm, o.stream));
+      out += count * SizeOf(o.type);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status NcclCommunicator::AwaitQueuedWork() {
+  const gpu::ScopedRelaxedCapture relaxed(*gpu_->device);
+  for (Backoff backoff; !failed(); backoff.Pause()) {
+    COHORT_ASSIGN_OR_RETURN(const bool done, QueuedWorkDone());
+    if (done) return absl::OkStatus();
+    if (absl::Now() - *call_began() > spec().collective_deadline) Fail(Overdue());
+  }
+  return failure();
+}
+
+}  // namespace cohort::internal
