@@ -35,6 +35,11 @@ cc_library(
 )
 
 cc_binary(
+    name = "cohort-stress",
+    deps = ["//tools/stress:main"],
+)
+
+cc_binary(
     name = "cohort-watch",
     data = [":libcohort-watch.so"],
     deps = ["//tools/watch:main"],

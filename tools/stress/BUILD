@@ -1,0 +1,62 @@
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//tools:__subpackages__",
+])
+
+exports_files(["launch.sh"])
+
+# What a rank records, the verdict over all ranks, and the reports.
+cc_library(
+    name = "report",
+    srcs = [
+        "json.cc",
+        "markup.cc",
+        "record.cc",
+        "settings.cc",
+        "text.cc",
+        "verdict.cc",
+    ],
+    hdrs = [
+        "record.h",
+        "render.h",
+        "settings.h",
+        "verdict.h",
+    ],
+    deps = [
+        "//nvls:growth",
+        "//pg",
+        "//tools:cli",
+        "//tools:mpi_job",
+        "@cohort_deps//:json",
+    ],
+)
+
+cc_library(
+    name = "main",
+    srcs = [
+        "checker.cc",
+        "checker.h",
+        "cycle.cc",
+        "cycle.h",
+        "leaks.cc",
+        "leaks.h",
+        "mailbox.cc",
+        "mailbox.h",
+        "main.cc",
+        "runner.cc",
+        "runner.h",
+        "supervisor.cc",
+        "supervisor.h",
+        "workloads.cc",
+    ],
+    deps = [
+        ":report",
+        "//gpu:device",
+        "//gpu:nccl",
+        "//nvls:capability",
+        "//nvls:witness",
+        "//pg:mpi",
+        "//topology:plan",
+    ],
+)

@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# usage: launch.sh RANKS COHORT-STRESS [FLAGS]
+# Runs cohort-stress on this machine so that the other ranks outlive a dead one, and ends with the
+# tool's status. OpenMPI 4.1 offers one or the other: with --enable-recovery, mpirun always exits 0.
+# So each rank notes its own status. See docs/stress.md.
+set -euo pipefail
+if (($# < 2)); then
+  echo "usage: launch.sh RANKS COHORT-STRESS [FLAGS]" >&2
+  exit 2
+fi
+ranks=$1
+shift
+notes=$(mktemp -d)
+trap 'rm -rf "$notes"' EXIT
+# One machine needs no network, and OpenMPI complains of each one whose libraries are missing.
+export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
+
+# shellcheck disable=SC2016
+rank='trap : INT TERM; echo $$ >"$0/pid.$OMPI_COMM_WORLD_RANK"; "$@"; echo $? >>"$0/statuses"'
+# mpirun hands standard input to rank 0 alone, so every rank reads a copy instead.
+words=("$@")
+for i in "${!words[@]}"; do
+  if [[ ${words[i]} == --config=- ]]; then
+    cat >"$notes/config"
+    words[i]=--config=$notes/config
+  fi
+done
+
+# In a session of its own, mpirun does not see Ctrl-C, to which it would answer with SIGKILL after
+# two seconds. It still ends if this script is killed.
+setsid setpriv --pdeathsig TERM mpirun --enable-recovery --oversubscribe --bind-to none \
+  -n "$ranks" sh -c "$rank" "$notes" "${words[@]}" </dev/null &
+mpirun=$!
+
+# The ranks get the signal, and take their time to tear down.
+forward() {
+  local note
+  interrupted=1
+  for note in "$notes"/pid.*; do
+    if [[ -s $note ]]; then
+      kill -s "$1" -- "-$(<"$note")" 2>/dev/null || true
+    elif [[ ! -e $note ]]; then
+      kill "$mpirun" 2>/dev/null || true
+    fi
+  done
+}
+trap 'forward INT' INT
+trap 'forward TERM' TERM HUP
+interrupted=1
+while ((interrupted)); do
+  interrupted=0
+  wait "$mpirun" || true
+done
+
+# Ranks that end in good order all give one status.
+mapfile -t statuses < <(cat "$notes/statuses" 2>/dev/null)
+((${#statuses[@]} == ranks)) || exit 3
+for status in "${statuses[@]}"; do
+  ((status == statuses[0] && status < 3)) || exit 3
+done
+exit "${statuses[0]}"

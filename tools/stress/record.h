@@ -1,0 +1,149 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "nvls/resource.h"
+
+namespace cohort::tools::stress {
+
+// One value for each cycle, in storage that never grows: that would look like a leak. When it is
+// full, every other sample is dropped.
+struct Series {
+  static constexpr size_t kCapacity = 512;
+
+  Series() { samples.reserve(kCapacity); }
+  void Add(int64_t value);
+
+  std::vector<int64_t> samples;  // samples[i] is the value number i * stride.
+  int64_t stride = 1;
+  int64_t count = 0;
+  int64_t last = 0;
+  int64_t peak = 0;
+  std::string unavailable;  // Why there are no values.
+};
+
+// What is sampled after each cycle: the witness's resources in their order, then the two below.
+struct Measure {
+  std::string_view name;
+  std::string_view label;
+  bool bytes = false;
+  bool cumulative = false;
+  nvls::GrowthRule rule = {};
+};
+std::vector<Measure> Measures();
+constexpr size_t IndexOf(nvls::Resource resource) { return static_cast<size_t>(resource); }
+inline constexpr size_t kMpiCommunicators = nvls::kResources.size();
+inline constexpr size_t kLedgerEntries = kMpiCommunicators + 1;
+
+// What the run was made on. Empty until the registry exists.
+struct Platform {
+  std::string backend;
+  std::string backend_reason;
+  std::string device;
+  std::string nccl_version;
+  std::string no_nvls;  // Why NVLS cannot be used, if it cannot.
+  std::vector<std::string> workloads;
+  std::vector<std::string> skipped;
+};
+
+// Something that the ledger still listed after a teardown.
+struct Leftover {
+  std::string kind;
+  std::string name;
+  std::string site;
+  std::string detail;
+  std::vector<std::string> groups;
+};
+
+struct PhaseTimes {
+  std::string name;
+  Series microseconds;
+};
+
+// All that one rank has to say about the run.
+struct Record {
+  int rank = 0;
+  Platform platform;
+  int cycles = 0;                // Completed.
+  std::vector<Series> measures;  // As in Measures().
+  std::vector<PhaseTimes> phases;
+  std::vector<Leftover> leftovers;
+  std::vector<std::string> wrong;
+  std::string leak;  // The --leak flag.
+
+  std::string usage_error;
+  std::string failure;
+  std::vector<int> absent;  // The ranks that the failure names as silent.
+  std::string stuck_in;     // The phase from which this rank never returned.
+  std::string signal;
+};
+
+// What the thread that runs the cycles shares with the one that supervises it. Thread-safe.
+class Recorder {
+ public:
+  explicit Recorder(int rank);
+
+  template <typename Function>
+  void Update(Function change) {
+    const std::lock_guard lock(mutex_);
+    change(record_);
+  }
+  Record Copy() const;
+
+  // Names what the rank does from now on.
+  void Enter(std::string_view phase);
+  void AddTime(std::string_view phase, absl::Duration time);
+  // Shows that the rank is alive. At most one call that can wait may follow before the next.
+  void Tick();
+  absl::Duration SinceTick() const;
+
+  // Each of these halts the run. Only the first counts, since errors after it are its effects.
+  void Fail(const absl::Status& error);
+  void Refuse(const absl::Status& usage_error);
+  void Halt() { halted_ = true; }
+  bool halted() const { return halted_; }
+  // Also halts, and counts whatever came before.
+  void MarkStuck();
+
+  // These let the cycle finish, and make it the last.
+  void Wrong(const std::string& what);
+  void Interrupt(std::string_view signal);
+  bool stopping() const { return stopping_; }
+
+ private:
+  std::string Place() const;
+
+  mutable std::mutex mutex_;
+  Record record_;
+  std::string phase_ = "start-up";
+  std::atomic<int64_t> tick_ = 0;
+  std::atomic<bool> halted_ = false;
+  std::atomic<bool> stopping_ = false;
+};
+
+// The time on a clock that is never set.
+absl::Duration Uptime();
+
+// Sleeps between the polls of one wait, briefly at first.
+class Backoff {
+ public:
+  Backoff(const Recorder& recorder, absl::Duration limit) : recorder_(recorder), limit_(limit) {}
+
+  // Cancelled once the run has halted, and DeadlineExceeded past the limit.
+  absl::Status Sleep(std::string_view waiting_for);
+
+ private:
+  const Recorder& recorder_;
+  const absl::Duration limit_;
+  const absl::Duration start_ = Uptime();
+};
+
+}  // namespace cohort::tools::stress
