@@ -14,6 +14,7 @@ cc_library(
     deps = [
         "//gpu:status_macros",
         "//pg:store_header",
+        "//pg/core:basics",
         "//pg/core:transport",
     ],
 )

@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "gpu/status_macros.h"
+#include "pg/core/errors.h"
 #include "topology/members.h"
 
 namespace cohort::internal {
@@ -38,9 +38,9 @@ std::string RandomName() {
 //   PREFIX/welcome/R   R's parent: that nonce, the size and the session
 //   SESSION/state/R    R: kJoined, then kReady
 //   SESSION/go/R       R's parent: all ranks are ready
-class Meeting {
+class Greeter {
  public:
-  Meeting(KeyValueStore& store, const std::string& prefix, int rank, int size)
+  Greeter(KeyValueStore& store, const std::string& prefix, int rank, int size)
       : store_(store), prefix_(prefix), rank_(rank), size_(size), cursor_(rank) {}
 
   absl::StatusOr<std::unique_ptr<StoreInbox>> Run(absl::Time deadline) {
@@ -196,13 +196,15 @@ class Meeting {
     }
     const std::vector<int> ranks(missing_.begin(), missing_.end());
     COHORT_ASSIGN_OR_RETURN(const Members absent, Members::Of(ranks));
-    const std::string who = !absent.empty()     ? absl::StrCat("ranks ", absent.ToString())
-                            : inbox_ == nullptr ? absl::StrCat("rank ", Parent(), " or one above")
-                                                : "some ranks";
-    return absl::DeadlineExceededError(absl::StrCat(
-        who, " did not come to the store in time; check that all ", size_,
-        " ranks are running and call Registry::Create with the same store and the prefix \"",
-        prefix_, "\""));
+    std::string who = RanksText(absent);
+    if (absent.empty()) {
+      who = inbox_ == nullptr ? absl::StrCat("rank ", Parent(), " or one above it") : "some ranks";
+    }
+    return AbsenceError(
+        absl::StrCat(who, " did not come to the store in time; check that all ", size_,
+                     " ranks call Registry::Create with the same store and the prefix \"", prefix_,
+                     "\""),
+        absent);
   }
 
   KeyValueStore& store_;
@@ -225,7 +227,7 @@ class Meeting {
 absl::StatusOr<std::unique_ptr<StoreInbox>> Handshake(KeyValueStore& store,
                                                       const std::string& prefix, int rank, int size,
                                                       absl::Time deadline) {
-  return Meeting(store, prefix, rank, size).Run(deadline);
+  return Greeter(store, prefix, rank, size).Run(deadline);
 }
 
 absl::Duration PollPause(absl::Duration quiet) {

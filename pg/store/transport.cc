@@ -57,9 +57,9 @@ class WatchedStore : public KeyValueStore {
   }
 
  private:
-  static const absl::Status& StatusOf(const absl::Status& status) { return status; }
+  static absl::Status StatusOf(const absl::Status& status) { return status; }
   template <typename T>
-  static const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+  static absl::Status StatusOf(const absl::StatusOr<T>& result) {
     return result.status();
   }
 
@@ -79,7 +79,7 @@ class WatchedStore : public KeyValueStore {
     }
     Stamp(absl::InfiniteFuture());
     if (result.ok()) return result;
-    const absl::Status& cause = StatusOf(result);
+    const absl::Status cause = StatusOf(result);
     return absl::Status(cause.code(), absl::StrCat("the key-value store failed in ", name, "(", key,
                                                    "): ", cause.message()));
   }

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "pg/report.h"
 #include "pg/store.h"
 #include "tests/support/matchers.h"
 
@@ -270,8 +271,9 @@ TEST_F(StoreTest, ATimeoutNamesTheAbsentRankOnEveryOther) {
   for (const int absent : {0, 10}) {
     OnThreads(12, [&, deadline = In(1.5)](int rank) {
       if (rank == absent) return;
-      EXPECT_TRUE(Fails(Make(rank, 12)->Connect(deadline),
-                        {"DEADLINE_EXCEEDED", absl::StrCat("ranks ", absent, " did not")}));
+      const absl::Status status = Make(rank, 12)->Connect(deadline);
+      EXPECT_TRUE(Fails(status, {"DEADLINE_EXCEEDED", absl::StrCat("rank ", absent, " did not")}));
+      EXPECT_EQ(AbsentRanks(status).ToVector(), std::vector{absent});
     });
     EXPECT_EQ(Keys(), kNoKeys);
   }
