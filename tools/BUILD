@@ -1,5 +1,6 @@
 package(default_visibility = [
     "//:__pkg__",
+    "//examples:__subpackages__",
     "//tests:__subpackages__",
     "//tools:__subpackages__",
 ])
@@ -68,4 +69,9 @@ cc_binary(
         "//nvls:budget",
         "//topology:plan",
     ],
+)
+
+cc_binary(
+    name = "cohort-bench",
+    deps = ["//tools/bench:main"],
 )

@@ -1,0 +1,125 @@
+"""cohort-bench's arithmetic and its conduct, on the simulator. No time is judged."""
+
+import json
+import shutil
+import statistics
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support.launch import launch
+
+BENCH = "tools/cohort-bench"
+QUICK = ["--repetitions=2", "--burst=1", "--budget=10ms", "--max_mib=1"]
+
+
+@pytest.fixture
+def bench(tmp_path):
+    (tmp_path / "torch").mkdir()
+    shutil.copy("tests/tools/bench/stand_in_torch.py", tmp_path / "torch/__init__.py")
+
+    def run(on, ranks, *flags, **env):
+        report = tmp_path / "bench.json"
+        flags = [*QUICK, f"--json={report}", f"--python={sys.executable}", *flags]
+        env = {"PYTHONPATH": str(tmp_path), "CALLS": str(tmp_path), **env}
+        result = launch(on, ranks, BENCH, *flags, env=env)
+        assert report.exists(), result.stderr
+        return result, json.loads(report.read_text())["sections"]
+
+    return run
+
+
+def test_the_whole_table(bench, tmp_path):
+    result, sections = bench("sim", 4, f"--trace={tmp_path}/trace.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert list(sections) == ["planning", "cycles", "footprint", "collectives", "overlap"]
+    assert "tp 2, pp 2, cp 1, ep 1, etp 1" in result.stdout
+    for section in sections.values():
+        assert section["title"] in result.stdout
+        assert section["comparisons"] and not section["failed"] and not section["skipped"]
+        for figure in section["figures"].values():
+            assert figure["median"] == pytest.approx(statistics.median(figure["samples"]))
+
+    figures, ratios = sections["cycles"]["figures"], sections["cycles"]["comparisons"]
+    assert len(ratios) == 12
+    for name, ratio in ratios.items():
+        above, below = (figures[side] for side in name.split(" / "))
+        assert len(above["samples"]) == len(below["samples"]) == 2
+        assert ratio["value"] == pytest.approx(above["median"] / below["median"])
+        if "at_least" in ratio:
+            assert (ratio["verdict"] == "met") == (ratio["value"] >= ratio["at_least"])
+    assert ratios["pytorch / cohort"]["at_least"] == 3
+
+    # All sides use the same 11 groups, in each of four cycles: warm-up, two timed, and footprint.
+    notes = "\n".join(sections["cycles"]["notes"])
+    assert "raw NCCL, one call after another; groups 11, communicators 11" in notes
+    assert "grouped calls; groups 11, communicators 5" in notes
+    assert "within lanes; groups 11, communicators 5" in notes
+    for child, groups in ("plain", 20), ("split", 11):
+        calls = Counter((tmp_path / f"0.{child}").read_text().split())
+        assert calls == {"make": 4 * groups, "use": 4 * 11, "destroy": 4 * groups}
+    assert sections["footprint"]["figures"]["pytorch-split: descriptors"]["median"] == 11
+
+    for ratio in sections["collectives"]["comparisons"].values():
+        assert ratio["interval"][0] <= ratio["value"] <= ratio["interval"][1]
+    assert "NCCL_MAX_NCHANNELS is unset" in " ".join(sections["overlap"]["notes"])
+    spans = {
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    }
+    traced = {name.partition("traced: ")[2] for name in figures if "traced" in name}
+    assert traced and traced <= spans
+
+
+@pytest.mark.parametrize(
+    ("env", "side", "why", "status"),
+    [
+        ({"FAULT": "raise"}, "pytorch", "rank 1: RuntimeError in use: connection reset", 3),
+        ({"FAULT": "exit"}, "pytorch", "rank 1: the Python process has ended", 3),
+        ({"FAULT": "hang"}, "pytorch", "rank 1: PyTorch did not answer", 3),
+        ({"FAULT": "wrong"}, "pytorch", "rank 1: the all-reduces gave", 1),
+        ({"SIM_FAULT": "call=ncclGetUniqueId,nth=1,action=hang"}, "raw-in-turn", "no end after", 3),
+    ],
+)
+def test_a_failing_side_loses_no_other(bench, env, side, why, status):
+    flags = ["--sections=cycles", f"--sides={side},raw-single", "--deadline=4s"]
+    result, sections = bench("sim", 2, *flags, **env)
+    assert result.returncode == status
+    assert why in sections["cycles"]["failed"][side]
+    assert len(sections["cycles"]["figures"]["raw-single"]["samples"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"), [([], "No module named 'torch'"), (["--python=./none"], "cannot run ./none")]
+)
+def test_pytorch_is_skipped_with_the_reason(bench, flags, why):
+    flags = ["--sections=cycles", "--sides=cohort,pytorch", *flags]
+    result, sections = bench("sim", 2, *flags, PYTHONPATH="")
+    assert result.returncode == 0
+    assert why in sections["cycles"]["skipped"]["pytorch"]
+    assert "cohort" in sections["cycles"]["figures"]
+
+
+def test_planning_needs_no_gpu(bench):
+    result, sections = bench("host", 0, "--sections=planning")
+    assert result.returncode == 0
+    assert 0 < sections["planning"]["figures"]["memory"]["median"] < 1024
+    result, sections = bench("host", 0)
+    assert result.returncode == 3
+    assert list(sections) == ["planning", "gpu"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["--sides=cohrt"], "cohort"),
+        (["--tp=3"], "dense-size"),
+        (["--sharing=all"], "--sides=sharing-all"),
+        (["--json=missing/bench.json"], "missing"),
+        (["--sections=planning", "--trace=-"], "--trace needs"),
+    ],
+)
+def test_bad_usage(flags, why):
+    result = launch("host", 0, BENCH, *flags)
+    assert result.returncode == 2
+    assert why in result.stderr

@@ -1,0 +1,38 @@
+genrule(
+    name = "embed_pytorch_child",
+    srcs = ["pytorch_child.py"],
+    outs = ["pytorch_child.cc"],
+    cmd = """{
+        printf 'namespace cohort::tools {\\nextern const char kPyTorchChild[] = R"python('
+        cat $<
+        echo ')python";\n}'
+    } >$@""",
+)
+
+cc_library(
+    name = "main",
+    srcs = [
+        "collectives.cc",
+        "lifecycle.cc",
+        "main.cc",
+        "pytorch_side.cc",
+        "results.cc",
+        "results.h",
+        "rig.cc",
+        "rig.h",
+        "sections.h",
+        "sides.cc",
+        "sides.h",
+        ":embed_pytorch_child",
+    ],
+    visibility = ["//tools:__pkg__"],
+    deps = [
+        "//gpu:device",
+        "//gpu:nccl",
+        "//pg:mpi",
+        "//tools:cli",
+        "//tools:mpi_job",
+        "//topology:plan",
+        "@cohort_deps//:json",
+    ],
+)

@@ -1,0 +1,229 @@
+// cohort-bench: Cohort against raw NCCL and PyTorch, in one run.
+
+#include <malloc.h>
+#include <mpi.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "tools/bench/sections.h"
+#include "tools/cli.h"
+#include "tools/layout_flags.h"
+#include "tools/mpi_job.h"
+#include "tools/output.h"
+#include "topology/plan.h"
+#include "topology/version.h"
+
+namespace cohort::tools {
+namespace {
+
+LayoutConfig StandardLayout(int ranks) {
+  if (ranks % 4 != 0) return {.tp = ranks % 2 == 0 ? 2 : 1};
+  return {.tp = 2, .pp = 2, .ep = ranks % 8 == 0 ? 2 : 1, .etp = 1};
+}
+
+double HeapKib() {
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<double>(heap.uordblks + heap.hblkhd) / 1024;
+}
+
+Section MeasurePlanning() {
+  constexpr int kWorld = 131072, kSamples = 101;
+  Section section = {
+      "planning",
+      "One rank's plan in a world of 131,072",
+      {"tp 8, pp 16, cp 2, ep 64, etp 1; from the config to the communicators, for "
+       "ranks spread over the world. Memory is the heap that layout and plan hold."}};
+  // Each is kept, or the next would be built from the allocator's cache, which counts as in use.
+  std::vector<std::pair<internal::Layout, internal::Plan>> plans;
+  plans.reserve(kSamples);
+  for (int i = 0; i < kSamples; ++i) {
+    const double before = HeapKib();
+    Stopwatch watch;
+    const auto layout =
+        internal::Layout::Create({.world = kWorld, .tp = 8, .pp = 16, .cp = 2, .ep = 64, .etp = 1});
+    if (!layout.ok()) {
+      section.failed.emplace_back("planning", layout.status());
+      return section;
+    }
+    const int rank = i * (kWorld - 1) / (kSamples - 1);
+    plans.emplace_back(*layout, internal::MakePlan(*layout, rank, Sharing::kLanes));
+    const double took = watch.Lap(), held = HeapKib() - before;
+    section.Add("time", "us", took * 1000);
+    section.Add("memory", "KiB", held);
+  }
+  section.comparisons = {
+      {"time in ms", *section.MedianOf("time") / 1000, Comparison::kAtMost, 1},
+      {"memory in MiB", *section.MedianOf("memory") / 1024, Comparison::kAtMost, 1}};
+  return section;
+}
+
+Setting DescribeRig(const Rig& rig) {
+  const gpu::Driver& driver = rig.device->driver();
+  std::array<char, 256> name = {};
+  driver.cuDeviceGetName(name.data(), name.size() - 1, rig.device->handle());
+  const LayoutConfig& layout = rig.layout.config();
+  return {
+      {"device", name.data()},
+      {"cuda", absl::StrCat(driver.version / 1000, ".", driver.version % 1000 / 10)},
+      {"nccl", absl::StrCat(gpu::NcclVersionText(rig.nccl->version), " from ", rig.nccl->path)},
+      {"ranks", absl::StrCat(rig.size, rig.ranks_per_device > 1
+                                           ? absl::StrCat(", of which ", rig.ranks_per_device,
+                                                          " share one GPU over loopback sockets")
+                                           : ", each with its own GPU")},
+      {"layout", absl::StrFormat("tp %d, pp %d, cp %d, ep %d, etp %d", layout.tp, layout.pp,
+                                 layout.cp, layout.ep, layout.etp.value_or(layout.tp))},
+  };
+}
+
+// Prints each section as it ends and keeps the JSON file up to date, so a run that is cut short
+// loses one section at most.
+class Publisher {
+ public:
+  Publisher(const CommandLine& cli, bool first_rank, std::string json)
+      : cli_(cli), first_rank_(first_rank), json_(std::move(json)) {}
+
+  void Describe(const Setting& setting) {
+    for (const auto& [name, value] : setting) {
+      Print(absl::StrFormat("%-8s %s\n", name, EscapeTerminal(value)));
+      setting_.emplace_back(name, value);
+    }
+  }
+
+  void Publish(Section section) {
+    Print(section.ToText());
+    for (const auto& [what, why] : section.failed) {
+      status_ = absl::IsDataLoss(why) || status_ == kExitLeak ? kExitLeak : kExitFailure;
+    }
+    sections_.push_back(std::move(section));
+    if (json_ != "-") Write();
+  }
+
+  // The exit status, which is the same on every rank.
+  int Finish() {
+    if (json_ == "-") Write();
+    MPI_Bcast(&status_, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    return status_;
+  }
+
+ private:
+  void Print(const std::string& text) const {
+    if (first_rank_) (json_ == "-" ? std::cerr : std::cout) << text << std::flush;
+  }
+
+  void Write() {
+    if (!first_rank_ || json_.empty()) return;
+    const absl::Status written = WriteReport(json_, ToJson(setting_, sections_));
+    if (!written.ok()) status_ = cli_.Fail(written, kExitFailure);
+  }
+
+  const CommandLine& cli_;
+  const bool first_rank_;
+  const std::string json_;
+  Setting setting_;
+  std::vector<Section> sections_;
+  int status_ = kExitClean;
+};
+
+void AddFlags(CommandLine& cli, BenchOptions& options) {
+  cli.Add("sides", &options.sides, "who takes part in cycles and footprint", SideNames());
+  cli.Add("repetitions", &options.repetitions, "timed turns of each side, after a warm-up", 1);
+  cli.Add("burst", &options.burst, "timed cycles in one turn of the background side", 1);
+  cli.Add("budget", &options.budget,
+          "time for each size of collective; overlap's works take a twentieth of it each");
+  cli.Add("max_mib", &options.max_mib, "the largest collective, in MiB", 1, 16384);
+  cli.Add("channels", &options.channels, "CTAs of each group in the overlap section", 1, 64);
+  cli.Add("python", &options.python, "the interpreter that has PyTorch", "PROGRAM");
+  cli.Add("trace", &options.trace, "write rank 0's phases in Cohort's cycles, for Perfetto");
+  cli.Add("deadline", &options.deadline, "how long one turn may take before its side drops out");
+  cli.Add("quiet", &options.quiet, "show no progress");
+  AddShareGpuFlag(cli, &options.share_gpu);
+  cli.Example("mpirun -n 4 cohort-bench --share_gpu --json=bench.json", "everything, on one GPU");
+  cli.Example("mpirun -n 8 cohort-bench --sections=cycles --sides=cohort,pytorch", "one contest");
+  cli.Example("cohort-bench --sections=planning", "needs no GPU");
+}
+
+int Main(int argc, char** argv) {
+  CommandLine cli("cohort-bench", "[FLAGS]",
+                  "Measures Cohort against raw NCCL and PyTorch in one run. Start it under mpirun. "
+                  "Targets are shown for the layouts that it picks for 4 and 8 ranks; missing one "
+                  "does not change the exit status.");
+  std::vector<std::string> sections = {"planning", "cycles", "footprint", "collectives", "overlap"};
+  std::string json;
+  BenchOptions options = {.sides = SideNames(), .trace = ""};
+  cli.Add("sections", &sections, "what to measure", sections);
+  cli.Add("json", &json, "also write the results, with every sample, as JSON");
+  AddFlags(cli, options);
+  const LayoutFlags layout_flags(cli);
+  const bool first_rank = MpiJob::IsFirstRank();
+  if (const std::optional<int> status = cli.Handle(argc, argv, !first_rank)) return *status;
+
+  const auto wants = [&](const char* name) { return std::ranges::count(sections, name) > 0; };
+  const auto refuse = [&](const absl::Status& why) {
+    return first_rank ? cli.Fail(why, kExitUsage) : kExitUsage;
+  };
+  if (cli.Given("sharing")) {
+    return refuse(absl::InvalidArgumentError(
+        "both ways of sharing are sides here: use --sides=cohort or --sides=sharing-all"));
+  }
+  if (!options.trace.empty() &&
+      (!wants("cycles") || std::ranges::count(options.sides, "cohort") == 0)) {
+    return refuse(
+        absl::InvalidArgumentError("--trace needs the section cycles and the side cohort"));
+  }
+  for (const std::string& path : {json, options.trace}) {
+    if (!first_rank || path.empty()) continue;
+    if (const absl::Status status = CheckWritable(path); !status.ok()) return refuse(status);
+  }
+  absl::StatusOr<LayoutConfig> config = layout_flags.Load();
+  if (!config.ok()) return refuse(config.status());
+
+  const auto job = MpiJob::Start(options.share_gpu, options.deadline);
+  if (!job.ok()) return cli.Fail(job.status(), kExitFailure);
+  const int ranks = (*job)->size();
+  if (!layout_flags.given()) config = StandardLayout(ranks);
+  if (config->world.value_or(ranks) != ranks) {
+    return refuse(absl::InvalidArgumentError(absl::StrCat("the layout is for ", *config->world,
+                                                          " ranks, but ", ranks, " were started")));
+  }
+  config->world = ranks;
+  config->cpu_twins = false;
+  const auto layout = internal::Layout::Create(*config);
+  if (!layout.ok()) return refuse(layout.status());
+
+  Publisher publisher(cli, first_rank, json);
+  publisher.Describe({{"cohort", std::string(kVersion)}});
+  const bool lifecycle = wants("cycles") || wants("footprint");
+  const bool needs_gpu = lifecycle || wants("collectives") || wants("overlap");
+  const absl::StatusOr<Rig> rig = needs_gpu ? Rig::Open(options, *layout, (*job)->device())
+                                            : absl::StatusOr<Rig>(absl::CancelledError());
+  if (rig.ok()) publisher.Describe(DescribeRig(*rig));
+  if (wants("planning") && first_rank) publisher.Publish(MeasurePlanning());
+  if (rig.ok()) {
+    if (lifecycle) {
+      MeasureLifecycle(*rig,
+                       {wants("cycles"), wants("footprint"), layout_flags.given() ? 0 : ranks},
+                       [&](Section section) { publisher.Publish(std::move(section)); });
+    }
+    if (wants("collectives")) publisher.Publish(MeasureCollectives(*rig));
+    if (wants("overlap")) publisher.Publish(MeasureOverlap(*rig));
+  } else if (needs_gpu) {
+    publisher.Publish({.name = "gpu",
+                       .title = "The other sections need a GPU and NCCL",
+                       .failed = {{"start", rig.status()}}});
+  }
+  const int status = publisher.Finish();
+  if (status == kExitClean || !rig.ok()) return status;
+  // A failed side may have left a thread inside NCCL or MPI, on which a shutdown would wait.
+  MPI_Barrier(MPI_COMM_WORLD);
+  std::_Exit(status);
+}
+
+}  // namespace
+}  // namespace cohort::tools
+
+int main(int argc, char** argv) { return cohort::tools::Main(argc, argv); }
