@@ -1,0 +1,12 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "examples_test",
+    src = "examples_test.py",
+    data = [
+        "//examples:moe-trainer",
+        "//examples:quickstart",
+        "//examples:quickstart-c",
+    ],
+    simulator = True,
+)
