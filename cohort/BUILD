@@ -22,6 +22,7 @@ package(default_visibility = ["//visibility:public"])
         "cohort": [
             "//pg",
             "//pg:store",
+            "//topology:config_file",
             "//topology:version",
         ],
         "mpi": [

@@ -4,5 +4,6 @@
 // IWYU pragma: begin_exports
 #include "pg/registry.h"
 #include "pg/store.h"
+#include "topology/config_file.h"
 #include "topology/version.h"
 // IWYU pragma: end_exports

@@ -99,3 +99,9 @@ cc_library(
         "//pg/c:mpi",
     ],
 )
+
+filegroup(
+    name = "public_headers",
+    srcs = glob(["*.h"]),
+    visibility = ["//tests:__subpackages__"],
+)

@@ -22,7 +22,7 @@ from pathlib import Path
 BUILT = Path("bazel-bin")
 VENDOR = Path("lib/cohort")
 VENDORED = re.compile(r"lib(absl_|yaml-cpp|gtest|gmock)")
-# Symbols of Abseil and yaml-cpp, mangled or not, and templates that are instantiated on their types.
+# Symbols of Abseil and yaml-cpp, mangled or not, and of templates that take their types.
 FOREIGN_SYMBOL = re.compile(r"4absl|^Absl|^FLAGS_|4YAML")
 BUNDLE_MARK = ".cohort-bundle"
 
@@ -32,7 +32,7 @@ def run(*command: str | Path) -> str:
 
 
 def version() -> str:
-    return re.findall(r'kVersion = "(.*)"', Path("topology/version.h").read_text())[0]
+    return str(re.findall(r'kVersion = "(.*)"', Path("topology/version.h").read_text())[0])
 
 
 def is_elf(file: Path) -> bool:

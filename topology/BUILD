@@ -1,5 +1,10 @@
 package(default_visibility = ["//:__subpackages__"])
 
+exports_files([
+    "config_file.h",
+    "members.h",
+])
+
 cc_library(
     name = "version",
     hdrs = ["version.h"],
