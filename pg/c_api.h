@@ -252,6 +252,7 @@ cohort_error* cohort_group_get_info(const cohort_group* group, cohort_group_info
 cohort_error* cohort_group_copy(const cohort_group* group, cohort_group** copy);
 bool cohort_group_equal(const cohort_group* a, const cohort_group* b);
 void cohort_group_free(cohort_group* group);
+cohort_error* cohort_group_set_collective_deadline(const cohort_group* group, double seconds);
 cohort_error* cohort_group_nccl(const cohort_group* group, struct ncclComm** communicator);
 cohort_error* cohort_group_stream(const cohort_group* group, cohort_stream* stream);
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "pg/types.h"
 #include "topology/members.h"
@@ -74,6 +75,10 @@ class Group {
   // gives the size at which it can replay, or nothing. All get the largest size, to which they
   // pad, or nothing if any member cannot replay.
   absl::StatusOr<std::optional<int64_t>> AgreeOnReplay(std::optional<int64_t> size) const;
+
+  // Replaces Options::collective_deadline for this rank's later collectives on the group. Work that
+  // is still queued on a shared communicator is held to the deadline of the latest call. Local.
+  absl::Status SetCollectiveDeadline(absl::Duration deadline) const;
 
   // The communicator itself, for a framework's own calls; valid until the group is released. Do not
   // destroy or abort it, and stop using it before a teardown: Cohort cannot see those calls.

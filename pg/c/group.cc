@@ -87,6 +87,12 @@ bool cohort_group_equal(const cohort_group* a, const cohort_group* b) {
 
 void cohort_group_free(cohort_group* group) { delete group; }
 
+cohort_error* cohort_group_set_collective_deadline(const cohort_group* group, double seconds) {
+  return On(group, [&](const Group& self) {
+    return self.SetCollectiveDeadline(seconds > 0 ? absl::Seconds(seconds) : absl::ZeroDuration());
+  });
+}
+
 cohort_error* cohort_group_nccl(const cohort_group* group, ncclComm** communicator) {
   return On(group, [&](const Group& self) {
     COHORT_REQUIRE(communicator);

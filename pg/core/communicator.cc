@@ -20,11 +20,12 @@ absl::Status Communicator::Create(const std::vector<std::string>& ids) {
                   status);
 }
 
-absl::Status Communicator::Run(const Operation& operation) {
+absl::Status Communicator::Run(const Operation& operation, int64_t deadline_nanos) {
   const std::lock_guard lock(call_mutex_);
   if (failed_) return failure();
   COHORT_RETURN_IF_ERROR(Ready());
   const int64_t began = absl::GetCurrentTimeNanos();
+  deadline_nanos_.store(deadline_nanos, std::memory_order_relaxed);
   call_began_.store(began, std::memory_order_relaxed);
   const absl::Status status = DoRun(operation);
   call_began_.store(0, std::memory_order_relaxed);
@@ -80,10 +81,15 @@ std::optional<absl::Time> Communicator::call_began() const {
   return nanos == 0 ? std::nullopt : std::optional(absl::FromUnixNanos(nanos));
 }
 
+absl::Duration Communicator::deadline() const {
+  const int64_t nanos = deadline_nanos_.load(std::memory_order_relaxed);
+  return nanos == 0 ? spec_.collective_deadline : absl::Nanoseconds(nanos);
+}
+
 absl::Status Communicator::Overdue() const {
   return absl::DeadlineExceededError(
       absl::StrCat("work up to ", history_->DescribeLast(), " was not done within ",
-                   absl::FormatDuration(spec_.collective_deadline),
+                   absl::FormatDuration(deadline()),
                    "; a member is lost, frozen or in another call. RollCall names lost ranks, and "
                    "cohort-doctor --explain reads the ranks' dumps"));
 }

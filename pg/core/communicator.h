@@ -40,7 +40,8 @@ class Communicator : public Resource {
 
   // `ids` are NCCL's unique ids; the host backend needs none.
   absl::Status Create(const std::vector<std::string>& ids);
-  absl::Status Run(const Operation& operation);
+  // A deadline of 0 is the spec's.
+  absl::Status Run(const Operation& operation, int64_t deadline_nanos = 0);
   // From now on, work can reach the communicator unseen.
   absl::StatusOr<intptr_t> Expose();
   bool exposed() const { return exposed_; }
@@ -81,6 +82,8 @@ class Communicator : public Resource {
   absl::Status Gone() const;
   // When the operation that a thread is inside began.
   std::optional<absl::Time> call_began() const;
+  // Of the latest operation.
+  absl::Duration deadline() const;
   absl::Status Overdue() const;
 
   std::mutex call_mutex_;
@@ -89,6 +92,7 @@ class Communicator : public Resource {
   const CommunicatorSpec spec_;
   const std::shared_ptr<History> history_;
   std::atomic<int64_t> call_began_ = 0;
+  std::atomic<int64_t> deadline_nanos_ = 0;
   std::atomic<int64_t> making_nanos_ = 0;
   std::atomic<bool> connected_ = false;
   std::atomic<bool> exposed_ = false;

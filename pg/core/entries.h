@@ -116,6 +116,7 @@ class Group::State : public internal::Resource {
   const std::weak_ptr<internal::Core> core;
   const Origin origin;
   const std::shared_ptr<internal::Link> link;
+  std::atomic<int64_t> deadline_nanos = 0;  // Of its collectives; 0 means the registry's.
 };
 
 class Attachment::State {

@@ -88,7 +88,7 @@ absl::Status Run(const std::shared_ptr<Group::State>& state, const Operation& op
     COHORT_RETURN_IF_ERROR(CheckNotCapturing(*state, operation.stream));
     COHORT_ASSIGN_OR_RETURN(communicator, internal::CommunicatorOf(*state));
   }
-  absl::Status status = communicator->Run(operation);
+  absl::Status status = communicator->Run(operation, state->deadline_nanos);
   if (!status.ok() && internal::BindFailureOf(status)) {
     if (const auto core = state->core.lock()) return internal::WithSlotHolders(*core, status);
   }
@@ -225,6 +225,16 @@ absl::StatusOr<std::optional<int64_t>> Group::AgreeOnReplay(std::optional<int64_
       const internal::Ballot all,
       session.Vote(session.Meet(members(), "replay " + name()), std::move(ballot)));
   return all.MaxOf("eager") ? std::nullopt : all.MaxOf("size");
+}
+
+absl::Status Group::SetCollectiveDeadline(absl::Duration deadline) const {
+  COHORT_RETURN_IF_ERROR(Usable(state_));
+  if (deadline < absl::Nanoseconds(1)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the deadline of group \"", name(), "\" must be above zero"));
+  }
+  state_->deadline_nanos = absl::ToInt64Nanoseconds(deadline);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<NativeCommunicator> Group::native() const {

@@ -115,7 +115,7 @@ absl::Status NcclCommunicator::AwaitQueuedWork() {
   for (Backoff backoff; !failed(); backoff.Pause()) {
     COHORT_ASSIGN_OR_RETURN(const bool done, QueuedWorkDone());
     if (done) return absl::OkStatus();
-    if (absl::Now() - *call_began() > spec().collective_deadline) Fail(Overdue());
+    if (absl::Now() - *call_began() > deadline()) Fail(Overdue());
   }
   return failure();
 }

@@ -207,7 +207,7 @@ absl::StatusOr<bool> NcclCommunicator::QueuedWorkDone() {
 absl::Status NcclCommunicator::Check(absl::Time now) {
   const std::lock_guard lock(check_mutex_);
   if (!checkable_ || failed()) return absl::OkStatus();
-  const absl::Duration limit = spec().collective_deadline;
+  const absl::Duration limit = deadline();
   if (const std::optional<absl::Time> began = call_began(); began && now - *began > limit) {
     return Overdue();
   }

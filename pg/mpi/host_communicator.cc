@@ -139,7 +139,7 @@ class HostCommunicator : public Communicator {
       COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Testall, static_cast<int>(flight.requests.size()),
                                         flight.requests.data(), &done, MPI_STATUSES_IGNORE));
       if (done != 0) return absl::OkStatus();
-      if (absl::Now() - *call_began() > spec().collective_deadline) return Overdue();
+      if (absl::Now() - *call_began() > deadline()) return Overdue();
     }
     return failure();
   }
