@@ -33,7 +33,7 @@ tidy() {
     { grep -v 'warnings\? generated' || true; }
 }
 
-cpp='\.(c|cc|h)$'
+cpp='\.(c|cc|cpp|h)$'
 starlark='(^|/)(BUILD|WORKSPACE)$|\.bzl$'
 # Cohort builds with Bazel 7's native C++ and shell rules, which need no download.
 buildifier=("$linters/buildifier" "--warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test,-native-sh-test,-native-sh-library,-native-sh-binary")

@@ -1,0 +1,77 @@
+// A c10d store as Cohort's bootstrap. Unlike the adapter in Python, it never needs the GIL: a lazy
+// group may be first used by a thread that holds it, and training must not compete for it.
+#pragma once
+
+#include <cohort/c_api.h>
+
+#include <memory>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
+
+#include "channel.h"
+
+namespace cohort::pytorch {
+
+class Store {
+ public:
+  static cohort_bootstrap* Bootstrap(c10::intrusive_ptr<c10d::Store> store, int rank, int size) {
+    std::unique_ptr<Store> adapter(new Store(std::move(store)));
+    const cohort_store calls = {sizeof calls, adapter.get(), Set, Get, Add, Remove, Release};
+    cohort_bootstrap* bootstrap = nullptr;
+    Check(cohort_store_bootstrap(&calls, rank, size, nullptr, &bootstrap));
+    adapter.release();
+    return bootstrap;
+  }
+
+ private:
+  explicit Store(c10::intrusive_ptr<c10d::Store> store) : original_(std::move(store)) {
+    try {
+      // A connection of its own, so that the program's waits on the store do not hold ours up.
+      store_ = original_->clone();
+    } catch (const std::exception&) {
+      store_ = original_;
+    }
+  }
+
+  static cohort_error* With(void* context, c10::function_ref<void(c10d::Store&)> call) {
+    try {
+      call(*static_cast<Store*>(context)->store_);
+      return nullptr;
+    } catch (const c10::Error& error) {
+      return cohort_error_new(COHORT_UNAVAILABLE, error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      return cohort_error_new(COHORT_UNAVAILABLE, error.what());
+    }
+  }
+
+  static cohort_error* Set(void* context, const char* key, const void* bytes, size_t size) {
+    const auto* first = static_cast<const uint8_t*>(bytes);
+    return With(context, [&](c10d::Store& store) {
+      store.set(key, std::vector<uint8_t>(first, first + size));
+    });
+  }
+
+  static cohort_error* Get(void* context, const char* key, cohort_value* value) {
+    return With(context, [&](c10d::Store& store) {
+      if (!store.check({std::string(key)})) return;
+      const std::vector<uint8_t> bytes = store.get(key);
+      Check(cohort_value_set(value, bytes.data(), bytes.size()));
+    });
+  }
+
+  static cohort_error* Add(void* context, const char* key, int64_t amount, int64_t* sum) {
+    return With(context, [&](c10d::Store& store) { *sum = store.add(key, amount); });
+  }
+
+  static cohort_error* Remove(void* context, const char* key) {
+    return With(context, [&](c10d::Store& store) { store.deleteKey(key); });
+  }
+
+  static void Release(void* context) { delete static_cast<Store*>(context); }
+
+  const c10::intrusive_ptr<c10d::Store> original_;  // It may be the server.
+  c10::intrusive_ptr<c10d::Store> store_;
+};
+
+}  // namespace cohort::pytorch

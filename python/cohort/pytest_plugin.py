@@ -1,0 +1,126 @@
+"""The `cohort_leaks` fixture. pytest finds it once Cohort is installed."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from cohort.registry import Registry, open_registries, teardown_listeners
+from cohort.report import Item, Report
+from cohort.witness import Witness
+
+_MULTICAST = ("multicast_objects", "multicast_bindings")
+
+
+class LeakCheck:
+    """Compares the end of a test with its start. A default group is not a leak."""
+
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+        self._reports: list[Report] = []
+        self._held = {registry: _holdings(registry) for registry in open_registries}
+        self._torch_groups = _torch_subgroups()
+        self._spared = _spared()
+        counts = witness.take()
+        self._multicast = {name: counts[name] for name in _MULTICAST if name in counts}
+        self._watched: dict[str, int] = {}
+
+    def watch(self, *names: str) -> None:
+        """Also demands that these of the witness's counts end no higher than they are now.
+
+        Call it after whatever starts threads or opens files for good, such as MPI or CUDA.
+        """
+        counts = self._witness.take()
+        if missing := [name for name in names if name not in counts]:
+            raise ValueError(f"cannot count {', '.join(missing)}; there are {', '.join(counts)}")
+        self._watched.update({name: counts[name] for name in names})
+
+    def repeat(self, cycle: Callable[[], object], cycles: int = 20) -> None:
+        """Runs `cycle` many times, and fails if any of the witness's counts keeps growing."""
+        samples = []
+        for _ in range(cycles):
+            cycle()
+            gc.collect()
+            samples.append(self._witness.take())
+        if growth := self._witness.growth(samples):
+            amounts = ", ".join(f"{amount:g} {name}" for name, amount in growth.items())
+            pytest.fail(f"each cycle leaks {amounts}", pytrace=False)
+
+    def problems(self) -> list[str]:
+        found = [f"a teardown was not clean: {it}" for it in self._reports if not it.clean]
+        for registry in open_registries:
+            if registry not in self._held and not registry._outlives_tests:
+                found.append(f"a registry is still open, made at {registry.site}")
+            added = _holdings(registry) - self._held.get(registry, Counter())
+            found += [f"{kind} {name!r}, made at {site}" for kind, name, site in added.elements()]
+        for group, name in _torch_subgroups().items():
+            if group not in self._torch_groups:
+                found.append(f"torch.distributed group {name}")
+        # A new default group may have taken multicast slots, which cannot be told from others.
+        limits = {**(self._multicast if _spared() <= self._spared else {}), **self._watched}
+        counts = self._witness.take()
+        found += [
+            f"{name} rose from {limit} to {counts[name]}"
+            for name, limit in limits.items()
+            if counts.get(name, limit) > limit
+        ]
+        return found
+
+
+def _is_spared(registry: Registry, item: Item) -> bool:
+    default = registry._default
+    if default is None or item.kind not in ("group", "communicator"):
+        return False
+    return item.name == default.name or item.groups == (default.name,)
+
+
+def _holdings(registry: Registry) -> Counter[tuple[str, str, str]]:
+    return Counter(
+        (item.kind, item.name, item.site)
+        for item in registry.inventory().items
+        if item.outcome != "releasing" and not _is_spared(registry, item)
+    )
+
+
+def _torch_world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def _torch_subgroups() -> dict[Any, str]:
+    world = _torch_world()
+    return {
+        group: f"{name} ({group.group_desc}) of ranks {list(world.pg_group_ranks.get(group, ()))}"
+        for group, name in (world.pg_names if world else {}).items()
+        if group is not world.default_pg and group.group_desc != "cohort"
+    }
+
+
+def _spared() -> set[Any]:
+    """Whatever changes when a default group gets its communicator."""
+    found: set[Any] = {
+        (registry, item.kind, item.slots)
+        for registry in open_registries
+        for item in registry.inventory().items
+        if _is_spared(registry, item)
+    }
+    if (world := _torch_world()) and world.default_pg is not None:
+        found.add(id(world.default_pg))
+    return found
+
+
+@pytest.fixture
+def cohort_leaks() -> Iterator[LeakCheck]:
+    """Fails the test if it leaves a registry, a group, an attachment or multicast memory behind."""
+    with Witness() as witness:
+        check = LeakCheck(witness)
+        teardown_listeners.append(check._reports.append)
+        try:
+            yield check
+        finally:
+            teardown_listeners.remove(check._reports.append)
+        problems = check.problems()
+    if problems:
+        pytest.fail("\n  ".join(["the test leaked:", *problems]), pytrace=False)

@@ -1,0 +1,235 @@
+"""The torch.distributed backend and the Megatron adapter. Each of four MPI ranks runs it."""
+
+import datetime
+import itertools
+import json
+import os
+import time
+
+import cohort.megatron
+import cohort.torch
+import collectives
+import pytest
+import stand_in
+import torch
+import torch.distributed as dist
+import training
+from stand_in import destroy_model_parallel  # By name, before the adapter is switched on.
+
+import cohort
+
+RANK, SIZE = int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"])
+WORLDS = itertools.count()
+torch.set_num_threads(1)
+
+
+def start(backend="cohort", seconds=60, **keywords):
+    store = dist.FileStore(f"{os.environ['TMPDIR']}/store-{next(WORLDS)}", SIZE)
+    timeout = datetime.timedelta(seconds=seconds)
+    dist.init_process_group(
+        backend, store=store, rank=RANK, world_size=SIZE, timeout=timeout, **keywords
+    )
+
+
+@pytest.fixture
+def world():
+    start()
+    yield dist.group.WORLD
+    cohort.torch.destroy().check()
+    assert not cohort.registry.open_registries
+
+
+@pytest.fixture
+def adapter():
+    made = cohort.megatron.enable(parallel_state=stand_in)
+    yield made
+    made.disable()
+
+
+def total(group=None):
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor, group=group)
+    return tensor.item()
+
+
+def communicators():
+    return cohort.torch.registry().inventory().count("communicator")
+
+
+@pytest.mark.parametrize("case", collectives.CASES)
+def test_collective(world, case):
+    halves, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    for group, asynchronous in itertools.product((world, halves), (False, True)):
+        collectives.check(case, group, "cpu", asynchronous)
+
+
+def test_a_ring_of_isend_and_irecv_does_not_deadlock(world):
+    received = torch.zeros(1 << 20)
+    works = [
+        dist.isend(torch.full((1 << 20,), float(RANK)), (RANK + 1) % SIZE),
+        dist.irecv(received, (RANK - 1) % SIZE),
+    ]
+    for work in works:
+        work.wait()
+    assert received.eq((RANK - 1) % SIZE).all()
+
+
+def test_an_isend_that_nobody_waits_for_arrives_before_the_next_collective(world):
+    tensor = torch.full((3,), float(RANK))
+    if RANK == 0:
+        dist.isend(tensor + 7, 1)
+    if RANK == 1:
+        dist.recv(tensor, 0)
+    dist.barrier()
+    assert tensor.eq(7 if RANK == 1 else RANK).all()
+
+
+def test_bad_arguments_are_refused_and_the_group_still_works(world):
+    for call, message in [
+        (lambda: dist.all_reduce(torch.ones(4)[::2]), "gaps"),
+        (lambda: dist.all_reduce(torch.ones(1, dtype=torch.int16)), "cannot be reduced"),
+        (lambda: dist.all_reduce(torch.ones(1).int(), dist.ReduceOp.BOR), "bitwise"),
+        (lambda: dist.all_gather_into_tensor(torch.ones(7), torch.ones(2)), "do not make"),
+        (lambda: dist.all_gather([torch.ones(1)], torch.ones(1)), "for 4 members"),
+        (lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)), "divide equally"),
+        (lambda: dist.new_group(pg_options="fast"), "GroupSpec"),
+    ]:
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+            call()
+    assert total() == SIZE
+
+
+@pytest.mark.parametrize("wrap", [training.under_ddp, training.under_fsdp2])
+def test_training_gives_the_losses_of_one_process(world, wrap):
+    together, alone = (training.Trainer(it, world, "cpu") for it in (wrap, None))
+    losses = [together.step() for _ in range(5)]
+    torch.testing.assert_close(losses, [alone.step() for _ in range(5)])
+    assert losses[-1] < losses[0]
+
+
+def test_groups_are_exclusive_unless_they_name_a_lane(world):
+    before = communicators()
+    plain = [dist.new_group() for _ in range(2)]
+    assert communicators() == before + 2
+    laned = [dist.new_group(pg_options=cohort.GroupSpec(lane="gradients")) for _ in range(2)]
+    assert communicators() == before + 3
+    dist.destroy_process_group(laned[0])
+    assert total(laned[1]) == SIZE
+    report = cohort.torch.destroy_groups(plain + laned)
+    assert (report.count("group", "released"), report.count("communicator", "released")) == (3, 3)
+    assert all(__file__ in item.site for item in report.items)
+    with pytest.raises(dist.DistBackendError):
+        plain[0].allreduce([torch.ones(1)])
+
+
+def test_a_group_can_be_split(world):
+    half = world.split_group([RANK % 2, RANK % 2 + 2], group_name="half")
+    assert cohort.torch.group_of(half).members == (RANK % 2, RANK % 2 + 2)
+    tensor = torch.tensor([RANK])
+    half.allreduce([tensor]).wait()
+    assert tensor.item() == 2 * (RANK % 2) + 2
+
+
+def test_the_default_group_can_be_made_and_destroyed_again_and_again(cohort_leaks):
+    def cycle():
+        start()
+        assert total(dist.new_group()) == SIZE
+        dist.destroy_process_group()
+        assert not cohort.registry.open_registries
+
+    cohort_leaks.repeat(cycle, 12)
+
+
+def test_a_collective_times_out_and_a_new_world_works():
+    start()
+    hurried = dist.new_group(timeout=datetime.timedelta(seconds=0.5))
+    began = time.monotonic()
+    if RANK != 0:
+        with pytest.raises(dist.DistBackendError):
+            total(hurried)
+        assert time.monotonic() - began < 20
+    dist.distributed_c10d._abort_process_group()
+    assert not cohort.registry.open_registries
+    start()
+    assert total() == SIZE
+    dist.destroy_process_group()
+
+
+def test_device_mesh_follows_the_layout(world):
+    layout = cohort.Layout(tp=2, pp=2, order="pp-cp-ep-dp-tp")
+    mesh = cohort.torch.device_mesh(layout, ("pp", "dp", "tp"))
+    assert mesh.mesh.tolist() == [[[0, 2]], [[1, 3]]]
+    for kind in mesh.mesh_dim_names:
+        assert cohort.torch.group_of(mesh.get_group(kind)).members == layout.members(kind, RANK, 4)
+    sharded = dist.tensor.distribute_tensor(torch.arange(4.0), mesh["tp"], [dist.tensor.Shard(0)])
+    assert sharded.full_tensor().tolist() == [0, 1, 2, 3]
+    with pytest.raises(cohort.Error, match="do not tile"):
+        cohort.torch.device_mesh(layout, ("tp", "tp"))
+
+
+def test_megatron_gets_its_groups_in_their_lanes(world, adapter, cohort_leaks):
+    stand_in.initialize_model_parallel()
+    for kind, group in stand_in.groups.items():
+        assert cohort.torch.group_of(group).name == kind
+        assert total(group) == group.size()
+    assert dist.get_backend(stand_in.expert_dp_gloo) == "gloo"
+    shared = [set(it.groups) for it in cohort.torch.registry().inventory().items if it.groups]
+    assert {"tp", "tp-dp-cp", "tp-dp", "tp-cp"} in shared
+    assert {"pp"} in shared  # Although embedding has the same members.
+    made = len(stand_in.groups)
+
+    report = destroy_model_parallel().check()
+    assert report.count("group", "released") == made
+    assert report.count("communicator", "released") == 5
+    assert report.count("torch-group", "released") == 2
+    assert len(json.loads(report.to_json())["items"]) == len(report.items)
+    assert not stand_in.groups and stand_in.expert_dp_gloo is None
+    assert total() == SIZE
+
+
+def test_megatrons_cycles_stay_flat(world, adapter, cohort_leaks):
+    def cycle():
+        stand_in.initialize_model_parallel()
+        stand_in.destroy_model_parallel().check()
+
+    cohort_leaks.repeat(cycle, 12)
+
+
+def test_without_the_adapter_they_do_not(world, cohort_leaks):
+    def cycle():
+        stand_in.initialize_model_parallel(gloo=False)
+        stand_in.create_group(backend="gloo")
+        stand_in.destroy_model_parallel()
+
+    with cohort.torch.Tracker(), pytest.raises(pytest.fail.Exception, match="each cycle leaks"):
+        cycle()
+        assert any("TENSOR_MODEL_PARALLEL_GROUP" in it for it in cohort_leaks.problems())
+        cohort_leaks.repeat(cycle, 12)
+    stand_in.groups.clear()
+
+
+@pytest.mark.parametrize("mode", ["cohort", "track"])
+def test_the_default_group_may_be_another_backends(adapter, mode):
+    start("gloo")
+    cohort.megatron.enable(mode, parallel_state=stand_in)
+    older = dist.new_group()
+    for _ in range(2):
+        stand_in.initialize_model_parallel()
+        later, kept = dist.new_group(), dist.new_group()
+        adapter.spare(kept)
+        assert dist.get_backend(stand_in.groups["tp"]) == {"track": "gloo"}.get(mode, mode)
+        made = len(stand_in.groups) + 3
+        report = stand_in.destroy_model_parallel().check()
+        assert report.count("group") + report.count("torch-group") == made
+        assert later not in dist.distributed_c10d._world.pg_map
+        assert total(older) == total(kept) == SIZE
+    dist.destroy_process_group()
+    assert not cohort.registry.open_registries
+
+
+def test_numbered_descriptions_have_kinds():
+    assert cohort.megatron.kind_of("HYBRID_DP_CP_GROUP_16") == "hybrid-dp-cp-16"
+    assert cohort.megatron.kind_of("HIERARCHICAL_CONTEXT_PARALLEL_GROUP_L1") == "cp-level-1"
+    assert cohort.megatron.kind_of("DATA_PARALLEL_GROUP_WITH_CP_AG") is None
+    lanes = {cohort.lane_of(kind) for kind in [*cohort.megatron._KINDS.values(), "cp-level-1"]}
+    assert lanes == {"model", "pipeline", "gradients", "dispatch", "context", "weights"}

@@ -1,0 +1,125 @@
+"""The installed package, in one process."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cohort
+from cohort import _abi
+
+pytest_plugins = ["pytester"]
+INCLUDE = Path(cohort.__file__).parent / "include"
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+
+
+def test_importing_it_loads_neither_pytorch_nor_mpi():
+    code = """
+import sys, cohort
+cohort.version()
+maps = open("/proc/self/maps").read()
+print("libcohort.so" in maps, "libmpi" in maps, "torch" in sys.modules)"""
+    assert python(code).stdout.split() == ["True", "False", "False"]
+    assert (INCLUDE.parent / "py.typed").exists()
+
+
+def test_structs_match_the_header(tmp_path):
+    lines = ["#include <cohort/c_api.h>"]
+    for name, struct in _abi._CLASSES.items():
+        claims = [f"sizeof(cohort_{name}) == {ctypes.sizeof(struct)}"]
+        for field, kind in struct._fields_:
+            claims.append(f"offsetof(cohort_{name}, {field}) == {getattr(struct, field).offset}")
+            claims.append(f"sizeof(((cohort_{name}*)0)->{field}) == {ctypes.sizeof(kind)}")
+        lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
+    (tmp_path / "abi.c").write_text("\n".join(lines))
+    compiler = os.environ.get("CC", "gcc")
+    subprocess.run([compiler, "-fsyntax-only", f"-I{INCLUDE}", tmp_path / "abi.c"], check=True)
+
+
+def test_signatures_match_the_header():
+    header = "".join(path.read_text() for path in INCLUDE.glob("cohort/pg/c_api*.h"))
+    header = re.sub(r"\(\*\w+\)\(.*?\)", "", " ".join(re.sub("//.*", "", header).split()))
+    plain = {"void": "v", "bool": "b", "double": "d", "size_t": "z", "int64_t": "q"}
+
+    def letter(declaration):
+        if re.fullmatch(r"const char\*( \w+)?", declaration.strip()):
+            return "s"
+        kind = declaration.split()[0]
+        return "p" if "*" in declaration or kind == "cohort_stream" else plain.get(kind, "i")
+
+    for name, signature in {**_abi.FUNCTIONS, **_abi.MPI_FUNCTIONS}.items():
+        result, arguments = re.search(
+            rf"((?:const )?\w+\*?) cohort_{name}\((.*?)\);", header
+        ).groups()
+        letters = "".join(map(letter, arguments.split(","))).replace("v", "")
+        assert f"{letter(result)}:{letters}" == signature, name
+
+
+def test_exiting_while_cohorts_thread_calls_into_python():
+    code = """
+import threading, time, cohort
+called = threading.Event()
+class Empty:
+    def get(self, key): called.set(); time.sleep(0.01)
+    set = delete = lambda *arguments: None
+    add = lambda *arguments: 1
+bootstrap = cohort.store_bootstrap(Empty(), 1, 2)
+threading.Thread(target=cohort.Registry, args=[bootstrap], daemon=True).start()
+called.wait()"""
+    result = python(code)
+    assert result.returncode == 0, result.stderr
+
+
+def test_exiting_with_an_open_registry():
+    result = python("import cohort; cohort.Registry(cohort.mpi_bootstrap()).initialize('{}')")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_fixture_fails_just_the_tests_that_leaked(pytester):
+    pytester.makepyfile(
+        """
+        import os, pytest, cohort
+
+        pytestmark = pytest.mark.usefixtures("cohort_leaks")
+
+        @pytest.fixture(scope="module")
+        def registry():
+            with cohort.Registry(cohort.mpi_bootstrap()) as made:
+                yield made
+
+        def test_clean(registry):
+            registry.default()
+            registry.initialize(cohort.Layout())
+            registry.destroy()
+
+        def test_leaks_a_group(registry):
+            registry.new_group([0], cohort.GroupSpec(name="forgotten"))
+
+        def test_clean_after_a_leak(registry):
+            pass
+
+        def test_leaks_a_registry():
+            cohort.Registry(cohort.mpi_bootstrap())
+
+        def test_leaks_a_descriptor(cohort_leaks):
+            cohort_leaks.watch("descriptors")
+            os.dup(1)
+
+        def test_leaks_in_a_teardown(registry):
+            registry.release(registry.attach_callback([registry.default()], lambda: 1 / 0))
+        """
+    )
+    result = pytester.runpytest_subprocess("-rE", timeout=60)
+    blamed = set(re.findall(r"^ERROR \S+::test_(\w+)", str(result.stdout), re.MULTILINE))
+    assert blamed == {
+        f"leaks_{it}" for it in ("a_group", "a_registry", "a_descriptor", "in_a_teardown")
+    }
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.fnmatch_lines(["*group 'forgotten', made at *.py:*"])
