@@ -66,29 +66,36 @@ void OnStage(const Rig& rig, Section& section, const std::string& name,
 struct Batch {
   double host;   // Microseconds in the median call.
   double total;  // Milliseconds until all had run.
+  double spent;  // The same with what is not timed.
 };
 
 absl::StatusOr<Batch> TimeBatch(const Rig& rig, const std::shared_ptr<Stage>& stage, bool raw,
                                 size_t bytes, int calls) {
   const auto step = [&rig, stage, raw, count = bytes / sizeof(float),
                      calls]() -> absl::StatusOr<Values> {
+    Stopwatch spent;
     void* const buffer = stage->tracks[0].memory.get();
     const Stream stream = stage->tracks[0].stream.get();
+    const auto call = [&](size_t elements) {
+      return raw ? COHORT_NCCL(*rig.nccl, ncclAllReduce, buffer, buffer, elements, ncclFloat32,
+                               ncclSum, stage->raw, stream)
+                 : stage->groups[0].AllReduce(buffer, buffer, elements, kFloat32, kSum, stream);
+    };
+    // A step's thread is new, and its first call sets up what CUDA and NCCL keep for each.
+    COHORT_RETURN_IF_ERROR(call(1));
+    COHORT_RETURN_IF_ERROR(rig.Synchronize(stream));
     Values host(calls);
     Stopwatch whole, each;
     for (double& time : host) {
-      COHORT_RETURN_IF_ERROR(
-          raw ? COHORT_NCCL(*rig.nccl, ncclAllReduce, buffer, buffer, count, ncclFloat32, ncclSum,
-                            stage->raw, stream)
-              : stage->groups[0].AllReduce(buffer, buffer, count, kFloat32, kSum, stream));
+      COHORT_RETURN_IF_ERROR(call(count));
       time = each.Lap() * 1000;
     }
     COHORT_RETURN_IF_ERROR(rig.Synchronize(stream));
     const double total = whole.Lap();
-    return Values{Median(std::move(host)), total};
+    return Values{Median(std::move(host)), total, spent.Lap()};
   };
   COHORT_ASSIGN_OR_RETURN(const Rig::Measured measured, rig.Measure(step));
-  return Batch{measured.mean[0], measured.most[1]};
+  return Batch{measured.mean[0], measured.most[1], measured.most[2]};
 }
 
 // Pairs of batches in alternating order. The ratio within a pair cancels whatever drifts.
@@ -111,8 +118,9 @@ absl::Status CompareAtSize(const Rig& rig, const std::shared_ptr<Stage>& stage, 
       section.Add(name + "host time", "us", batches[raw].host);
       section.Add(name + "bandwidth", "MB/s",
                   static_cast<double>(bytes) * calls / batches[raw].total / 1000);
-      left -= batches[raw].total;
     }
+    // The ranks must stop together, so they go by a time that they have agreed on.
+    left -= batches[0].spent + batches[1].spent;
     host_ratios.push_back(batches[0].host / batches[1].host);
     bandwidth_ratios.push_back(batches[1].total / batches[0].total);
   }

@@ -72,7 +72,7 @@ Setting DescribeRig(const Rig& rig) {
       {"cuda", absl::StrCat(driver.version / 1000, ".", driver.version % 1000 / 10)},
       {"nccl", absl::StrCat(gpu::NcclVersionText(rig.nccl->version), " from ", rig.nccl->path)},
       {"ranks", absl::StrCat(rig.size, rig.ranks_per_device > 1
-                                           ? absl::StrCat(", of which ", rig.ranks_per_device,
+                                           ? absl::StrCat("; ", rig.ranks_per_device,
                                                           " share one GPU over loopback sockets")
                                            : ", each with its own GPU")},
       {"layout", absl::StrFormat("tp %d, pp %d, cp %d, ep %d, etp %d", layout.tp, layout.pp,
