@@ -7,6 +7,7 @@ lib/cohort/        copies of the libraries that these need, but for MPI, NCCL, C
 """
 
 import argparse
+import ctypes
 import json
 import os
 import re
@@ -66,6 +67,17 @@ def closure(names: list[str]) -> list[str]:
     return found
 
 
+def local_mpi() -> Path | None:
+    """The folder of the toolchain's MPI, if the loader knows of no other."""
+    library = locate("libmpi.so").resolve()
+    soname = run("patchelf", "--print-soname", library).strip()
+    try:
+        ctypes.CDLL(soname)
+    except OSError:
+        return library.parent
+    return library.parent if str(library) in Path("/proc/self/maps").read_text() else None
+
+
 def private_name(library: str) -> str:
     return "libcohort_" + library.removeprefix("lib")
 
@@ -78,9 +90,14 @@ def private_symbols(library: str) -> list[str]:
 
 
 class Tree:
-    """Writes files under a root. With `reuse`, a binary whose source is unchanged is left alone."""
+    """Writes files under a root.
 
-    def __init__(self, root: Path, reuse: bool = False) -> None:
+    With `reuse`, a binary whose source is unchanged is left alone. Binaries that need MPI also look
+    in the folder `mpi`.
+    """
+
+    def __init__(self, root: Path, reuse: bool = False, mpi: Path | None = None) -> None:
+        self.mpi = mpi
         self.root = root
         self.reuse = reuse
         self.written: set[Path] = set()
@@ -124,8 +141,10 @@ class Tree:
             run("strip", "--strip-unneeded", path)
             if isolate:
                 self.isolate(source, path)
-            folders = [os.path.relpath(to, name.parent) for to in (VENDOR, "lib")]
-            run("patchelf", "--set-rpath", ":".join(f"$ORIGIN/{to}" for to in folders), path)
+            folders = [f"$ORIGIN/{os.path.relpath(to, name.parent)}" for to in (VENDOR, "lib")]
+            if self.mpi and "libmpi.so" in run("patchelf", "--print-needed", source):
+                folders.append(str(self.mpi))
+            run("patchelf", "--set-rpath", ":".join(folders), path)
             os.utime(path, ns=(stamp, stamp))
         for library in needed(source):
             self.add(
@@ -229,8 +248,7 @@ def add_abseil(tree: Tree) -> list[str]:
     return libraries
 
 
-def install(root: Path, targets: list[Target]) -> None:
-    tree = Tree(root)
+def install(tree: Tree, targets: list[Target]) -> None:
     add_products(tree, targets)
     abseil = add_abseil(tree)
     config = (toolchain() / "include/absl/base/config.h").read_text()
@@ -253,7 +271,7 @@ def install(root: Path, targets: list[Target]) -> None:
 
 
 def bundle(root: Path, targets: list[Target]) -> None:
-    tree = Tree(root, reuse=True)
+    tree = Tree(root, reuse=True, mpi=local_mpi())
     tree.write(Path(BUNDLE_MARK), "./run bundle replaces everything in this folder.\n")
     add_products(tree, targets)
     tree.copy(Path("tests/support/launch.sh"), Path("tests/support/launch.sh"))
@@ -275,7 +293,7 @@ def bundle(root: Path, targets: list[Target]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["labels", "install", "bundle"])
+    parser.add_argument("action", choices=["labels", "install", "package", "bundle"])
     parser.add_argument("manifest", type=Path)
     parser.add_argument("folder", type=Path, nargs="?")
     arguments = parser.parse_args()
@@ -283,8 +301,11 @@ def main() -> None:
     try:
         if arguments.action == "labels":
             print("\n".join(target.label for target in targets))
+        elif arguments.action == "bundle":
+            bundle(arguments.folder, targets)
         else:
-            {"install": install, "bundle": bundle}[arguments.action](arguments.folder, targets)
+            mpi = local_mpi() if arguments.action == "install" else None
+            install(Tree(arguments.folder, mpi=mpi), targets)
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"run: {arguments.action} failed: {error}")
 

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What ./run install, package and bundle share.
 
-# assemble install|bundle FOLDER [QUERY]: builds the libraries, the tools and the further targets
+# assemble install|package|bundle FOLDER [QUERY]: builds the libraries, the tools and the further targets
 # that the query finds, and lays them out in FOLDER.
 assemble() (
   folder=$(realpath -m "$2")

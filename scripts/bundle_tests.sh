@@ -27,7 +27,7 @@ check() {
   $list && echo "$label" && return
   name=${label#//}
   log=$logs/${name//[\/:]/_}.log
-  TEST_TMPDIR=$scratch XML_OUTPUT_FILE=$scratch/test.xml \
+  GTEST_COLOR=no PY_COLORS=0 TEST_TMPDIR=$scratch XML_OUTPUT_FILE=$scratch/test.xml \
     timeout --kill-after=10 "${TIMEOUT:-120}" env "$@" >"$log" 2>&1 </dev/null
   status=$?
   if ((status != 0)); then
@@ -39,7 +39,7 @@ check() {
     verdict=skipped
     ((++skipped))
   else
-    verdict=passed
+    verdict=passed$(sed -n 's/^\[  SKIPPED \] \([0-9]*\) tests\?,.*/ with \1 cases skipped/p' "$log")
     ((++passed))
   fi
   echo "$label: $verdict after $((SECONDS - start)) s"
