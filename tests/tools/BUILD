@@ -17,3 +17,32 @@ pytest_test(
         "//tools:cohort-plan",
     ],
 )
+
+pytest_test(
+    name = "stress_test",
+    src = "stress_test.py",
+    data = [
+        "stress_report_v1.json",
+        ":libreversed_ranks.so",
+        "//tools:cohort-stress",
+        "//tools/stress:launch.sh",
+    ],
+    simulator = True,
+)
+
+cc_test(
+    name = "stress_verdict_test",
+    srcs = ["stress_verdict_test.cc"],
+    deps = [
+        "//tests/support:main",
+        "//tools/stress:report",
+    ],
+)
+
+cc_binary(
+    name = "libreversed_ranks.so",
+    testonly = True,
+    srcs = ["reversed_ranks.cc"],
+    linkshared = True,
+    deps = ["@cohort_deps//:mpi"],
+)

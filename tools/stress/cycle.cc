@@ -188,12 +188,15 @@ absl::Status Cycle::Teardown(bool abort) {
 }
 
 absl::Status Cycle::Audit(const Report& report, bool aborted) {
-  if (const absl::Status& cause = report.error.ok() && !aborted ? report.forced : report.error;
-      !cause.ok()) {
-    absl::Status error(cause.code(), report.ToString());
-    cause.ForEachPayload(
-        [&](std::string_view url, const absl::Cord& payload) { error.SetPayload(url, payload); });
-    return error;
+  absl::Status cause = report.error;
+  if (!aborted) cause.Update(report.forced);
+  // What a frozen call holds is stranded too, but the trouble is the call.
+  if (!report.clean() && report.elapsed >= parts_.settings.options.deadline) {
+    cause.Update(absl::DeadlineExceededError("the teardown did not end by the deadline"));
+  }
+  if (!cause.ok()) {
+    if (report.clean()) return cause;
+    return {cause.code(), absl::StrCat(cause.message(), "\n", report.ToString())};
   }
   parts_.recorder.Update([&](Record& record) {
     for (const Report::Item& item : report.items) {

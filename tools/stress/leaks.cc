@@ -65,7 +65,9 @@ absl::Status LeakMulticast(const gpu::Device& device) {
   memory_properties.location.id = device.handle();
   CUmemGenericAllocationHandle memory = 0;
   COHORT_RETURN_IF_ERROR(COHORT_CU(driver, cuMemCreate, &memory, kGpuBytes, &memory_properties, 0));
-  return COHORT_CU(driver, cuMulticastBindMem, object, 0, memory, 0, kGpuBytes, 0);
+  const absl::Status bound =
+      COHORT_CU(driver, cuMulticastBindMem, object, 0, memory, 0, kGpuBytes, 0);
+  return nvls::BindError(nvls::Diagnose(device, bound), bound);
 }
 
 absl::Status LeakThread() {

@@ -83,6 +83,7 @@ struct Record {
   std::string failure;
   std::vector<int> absent;  // The ranks that the failure names as silent.
   std::string stuck_in;     // The phase from which this rank never returned.
+  std::string unreleased;   // What the abort after a failure could not give back.
   std::string signal;
 };
 

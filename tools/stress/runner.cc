@@ -56,6 +56,16 @@ absl::Status CheckEnoughCycles(const Settings& settings) {
                                                  " or more"));
 }
 
+// When all ranks time out alike, this often tells which of them is inside the call that hangs.
+std::string Unreleased(const Report& inventory) {
+  if (inventory.items.empty()) return "";
+  const Report::Item& item = inventory.items[0];
+  const size_t others = inventory.items.size() - 1;
+  return absl::StrCat(item.kind, " \"", item.name, "\"",
+                      item.detail.empty() ? "" : absl::StrCat(" (", item.detail, ")"),
+                      others == 0 ? "" : absl::StrCat(" and ", others, " more"));
+}
+
 }  // namespace
 
 void Runner::Run() {
@@ -71,6 +81,10 @@ void Runner::Run() {
   if (registry_ != nullptr && job_.rank() == 0 && !settings_.trace.empty()) {
     const absl::Status written = WriteReport(settings_.trace, registry_->Trace());
     if (!written.ok()) recorder_.Fail(written);
+  }
+  if (registry_ != nullptr && recorder_.halted()) {
+    const std::string unreleased = Unreleased(registry_->Inventory());
+    recorder_.Update([&](Record& record) { record.unreleased = unreleased; });
   }
   recorder_.Tick();
   registry_.reset();

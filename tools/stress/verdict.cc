@@ -60,23 +60,19 @@ void JudgeMeasure(const Measure& measure, size_t index, Summary& summary) {
   summary.resources.push_back(std::move(row));
 }
 
+bool Grows(const Summary& summary, Resource resource) {
+  return summary.resources[IndexOf(resource)].state == ResourceRow::kGrowing;
+}
+
 void JudgeResources(Summary& summary) {
   const std::vector<Measure> measures = Measures();
   for (size_t i = 0; i < measures.size(); ++i) JudgeMeasure(measures[i], i, summary);
-  const auto grows = [&](Resource resource) {
-    return summary.resources[IndexOf(resource)].state == ResourceRow::kGrowing;
-  };
   // All ranks on a GPU see its memory grow. Do not blame them where a rank's own count tells who.
-  if (grows(Resource::kAllocationBytes) || grows(Resource::kDeviceAllocationBytes)) {
+  if (Grows(summary, Resource::kAllocationBytes) ||
+      Grows(summary, Resource::kDeviceAllocationBytes)) {
     std::erase_if(summary.findings, [](const Finding& finding) {
       return finding.resource == nvls::Info(Resource::kGpuMemoryBytes).name;
     });
-  }
-  if (summary.platform.backend == "nccl" && grows(Resource::kDescriptors) &&
-      grows(Resource::kThreads)) {
-    summary.notes.emplace_back(
-        "Descriptors and threads that grow together are the mark of an NCCL communicator that is "
-        "never destroyed.");
   }
 }
 
@@ -158,10 +154,12 @@ void JoinProblems(const std::vector<int>& silent, Summary& summary) {
   summary.lost = {lost.begin(), lost.end()};
 
   std::set<int> late;
+  std::vector<Problem> holders;
   std::vector<Problem> leakers;
   for (const Record& record : summary.records) {
     if (!record.failure.empty()) AddProblem(summary.failures, record.rank, record.failure);
     for (const std::string& text : record.wrong) AddProblem(summary.wrong, record.rank, text);
+    if (!record.unreleased.empty()) AddProblem(holders, record.rank, record.unreleased);
     if (!record.leak.empty()) AddProblem(leakers, record.rank, record.leak);
     if (!record.signal.empty()) summary.signal = record.signal;
     late.insert(record.absent.begin(), record.absent.end());
@@ -169,6 +167,10 @@ void JoinProblems(const std::vector<int>& silent, Summary& summary) {
   if (lost.empty() && !late.empty()) {
     summary.notes.push_back(absl::StrCat("The library waited in vain for ",
                                          RanksText({late.begin(), late.end()}), "."));
+  }
+  for (const Problem& holder : holders) {
+    summary.notes.push_back(
+        absl::StrCat("On ", RanksText(holder.ranks), ", Abort left ", holder.text, "."));
   }
   for (const Problem& leaker : leakers) {
     summary.notes.push_back(
@@ -181,6 +183,19 @@ std::string Line(const Problem& problem) {
                       problem.text.substr(0, problem.text.find('\n')));
 }
 
+std::string LeakLine(const Summary& summary) {
+  std::string line = summary.findings[0].text;
+  if (const size_t others = summary.findings.size() - 1; others > 0) {
+    absl::StrAppend(&line, ", and ", others, others == 1 ? " other finding" : " other findings");
+  }
+  // The witness sees a communicator of NCCL's only by what it holds.
+  if (summary.platform.backend == "nccl" && Grows(summary, Resource::kDescriptors) &&
+      Grows(summary, Resource::kThreads)) {
+    line += "; descriptors and threads grow together, as when NCCL communicators are not destroyed";
+  }
+  return line;
+}
+
 // A leak outranks a failure, which running out of something is likely to have caused. A failure
 // outranks wrong values, which an abort leaves behind.
 std::pair<Verdict, std::string> Decide(const Summary& summary, bool require_nvls) {
@@ -188,11 +203,7 @@ std::pair<Verdict, std::string> Decide(const Summary& summary, bool require_nvls
   if (!summary.wrong.empty() && summary.failures.empty()) {
     return {Verdict::kWrong, Line(summary.wrong[0])};
   }
-  if (const size_t count = summary.findings.size(); count > 0) {
-    return {Verdict::kLeak,
-            absl::StrCat(summary.findings[0].text,
-                         count > 1 ? absl::StrCat(", and ", count - 1, " more") : "")};
-  }
+  if (!summary.findings.empty()) return {Verdict::kLeak, LeakLine(summary)};
   if (!summary.failures.empty()) return {Verdict::kFailed, Line(summary.failures[0])};
   if (summary.cycles < summary.cycles_asked) {
     return {Verdict::kFailed, absl::StrCat("interrupted", summary.signal.empty() ? "" : " by ",

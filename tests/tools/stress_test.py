@@ -1,0 +1,263 @@
+"""cohort-stress as a user meets it. Clean runs and leaks of each kind are in ./run leak-check."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import xml.etree.ElementTree as ElementTree
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from tests.support.launch import command, launch
+
+STRESS = "tools/cohort-stress"
+LAUNCHER = "tools/stress/launch.sh"
+QUICK_END = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
+FOREVER = "--cycles=1000000"
+
+
+def stress(on, ranks, *flags, env=None):
+    return launch(on, ranks, STRESS, *flags, env={**QUICK_END, **(env or {})})
+
+
+def fields(value, path=""):
+    """The path and type of every field. What a list holds, and what a resource has, count once."""
+    if isinstance(value, dict):
+        found = {(f"{path}.{key}", "key") for key in value}
+        for key, item in value.items():
+            found |= fields(item, f"{path}.{'*' if path == '.resources' else key}")
+        return found
+    if isinstance(value, list):
+        return {(path, "list")}.union(*(fields(item, f"{path}[]") for item in value))
+    return {(path, type(value).__name__)}
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags = []
+        self.text = ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+class Job:
+    """A run that goes on until something is done to one of its ranks."""
+
+    def __init__(self, folder, *start, deadline="30s"):
+        self.report_path = folder / "report.json"
+        flags = [FOREVER, f"--json={self.report_path}", f"--deadline={deadline}"]
+        self.process = subprocess.Popen(
+            command("host", *start, STRESS, *flags),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert any(line.startswith("cycle ") for line in self.process.stdout)
+
+    def pid(self, rank):
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                words = (process / "cmdline").read_text().split("\0")
+                if words[0].endswith(STRESS) and f"--json={self.report_path}" in words:
+                    settings = (process / "environ").read_text().split("\0")
+                    if f"OMPI_COMM_WORLD_RANK={rank}" in settings:
+                        return int(process.name)
+            except (OSError, UnicodeError):
+                continue
+        raise AssertionError(f"rank {rank} is not running")
+
+    def finish(self):
+        output = self.process.communicate(timeout=60)[0]
+        assert self.report_path.exists(), output
+        return self.process.returncode, json.loads(self.report_path.read_text())
+
+
+def test_help_and_version_need_no_mpi():
+    assert "Examples:" in stress("host", 0, "--help").stdout
+    assert stress("host", 0, "--version").stdout.startswith("cohort-stress ")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--cycels=3"], "--cycles"),
+        (["--tp=3"], "dense-size"),
+        (["--world=4"], "-n 4"),
+        (["--workload=graphs"], "needs a GPU"),
+        (["--leak=multicast"], "host backend has none"),
+        (["--leak=fd", "--cycles=3"], "give --cycles="),
+        ([FOREVER, "--html=/nonexistent/page.html"], "/nonexistent/page.html"),
+    ],
+)
+def test_bad_usage_is_said_once_before_the_run(flags, message):
+    done = stress("host", 2, *flags)
+    assert done.returncode == 2, done.stderr
+    assert message in done.stderr
+    assert done.stderr.count("cohort-stress: ") == 1
+    assert "verdict" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--cycles=7", 'cycles: rank 0 has "50" and rank 2 has "7"'),
+        ("--tp=3", 'tp: rank 0 has "1" and rank 2 has "3"'),
+        ("--nonsense", "--nonsense"),
+    ],
+)
+def test_ranks_that_differ_do_not_hang(flag, message):
+    done = stress("host", 2, ":", "-n", 1, STRESS, flag)
+    assert done.returncode == 2, done.stderr
+    assert message in done.stderr
+
+
+def test_more_ranks_than_gpus_names_the_flag():
+    one_gpu = {"SIM_GPUS": "1"}
+    refused = stress("sim", 2, "--cycles=2", env=one_gpu)
+    assert refused.returncode == 2
+    assert "--share_gpu" in refused.stderr
+    shared = stress("sim", 2, "--cycles=2", "--share_gpu", env=one_gpu)
+    assert shared.returncode == 0, shared.stdout + shared.stderr
+    assert "backend nccl" in shared.stdout
+    assert shared.stdout.endswith("too few to judge all growth; NVLS not exercised\n")
+
+
+@pytest.mark.parametrize(("on", "ranks"), [("host", 2), ("sim", 1)])
+def test_require_nvls_fails_without_bindings(on, ranks):
+    done = stress(on, ranks, "--require_nvls", "--cycles=3", "--nvls_kib=1024")
+    assert done.returncode == 3
+    assert "verdict: failed" in done.stdout
+    assert "NVLS not exercised" in done.stdout
+
+
+def test_reports_of_a_leak(tmp_path):
+    hostile = tmp_path / "<" / "script><b>"
+    hostile.mkdir(parents=True)
+    flags = ["--cycles=20", "--workload=all", "--json=-", f"--trace={tmp_path}/trace.json"]
+    flags += [f"--junit={hostile}/report.xml", f"--html={hostile}/report.html"]
+    done = stress("host", 1, *flags, ":", "-n", 1, STRESS, *flags, "--leak=fd")
+    assert done.returncode == 1, done.stderr
+    assert "file descriptors: 1 more each cycle on rank 1" in done.stderr
+
+    report = json.loads(done.stdout)
+    assert [report[key] for key in ("verdict", "backend", "ranks", "cycles")] == [
+        "leak",
+        "host",
+        2,
+        20,
+    ]
+    assert [(leak["resource"], leak["ranks"]) for leak in report["leaks"]] == [("descriptors", [1])]
+    assert "graphs" in report["workloads_skipped"]
+    assert report["settings"]["html"] == f"{hostile}/report.html"
+    assert report["resources"]["gpu_memory_bytes"]["state"] == "unavailable"
+    first = json.loads(Path("tests/tools/stress_report_v1.json").read_text())
+    assert report["format_version"] == first["format_version"]
+    assert fields(first) <= fields(report)
+
+    suite = ElementTree.parse(hostile / "report.xml").find("testsuite")
+    assert [case.get("name") for case in suite.findall("testcase[failure]")] == ["descriptors"]
+    assert int(suite.get("tests")) == len(suite.findall("testcase"))
+    page = Page((hostile / "report.html").read_text())
+    assert page.tags.count(("figure", {"class": "growing"})) == 1
+    assert not any("src" in attributes or "href" in attributes for _, attributes in page.tags)
+    assert "Initialize" in (tmp_path / "trace.json").read_text()
+    assert sorted(path.name for path in hostile.iterdir()) == ["report.html", "report.xml"]
+
+
+def test_members_in_the_wrong_order_give_wrong_values():
+    preload = f"LD_PRELOAD={Path.cwd()}/tests/tools/libreversed_ranks.so"
+    done = launch("host", 2, "-x", preload, STRESS, env=QUICK_END)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "verdict: wrong: rank 0: cycle 1, use: the all-gather on dp" in done.stdout
+
+
+def test_a_teardown_that_hangs_is_a_failure_and_no_leak():
+    fault = {"SIM_FAULT": "call=ncclCommDestroy,ranks=1,nth=1,action=hang"}
+    done = stress("sim", 2, "--deadline=3s", "--nvls_kib=1024", env=fault)
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert "On rank 1, Abort left communicator" in done.stdout
+
+
+def test_a_failure_names_its_rank_and_leaves_dumps(tmp_path):
+    done = stress(
+        "sim",
+        2,
+        "--nvls_kib=1024",
+        f"--json={tmp_path}/report.json",
+        f"--dump={tmp_path}/dump",
+        env={"SIM_FAULT": "call=ncclAllGather,ranks=1,nth=40,action=error:1"},
+    )
+    assert done.returncode == 3
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["verdict"], report["lost_ranks"]) == ("failed", [])
+    assert 0 < report["cycles"] < 50
+    assert any(f["ranks"] == [1] and "ncclAllGather" in f["text"] for f in report["failures"])
+    for rank in range(2):
+        assert json.loads((tmp_path / f"dump.{rank}.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["call=cuStreamQuery,ranks=1,nth=1,action=hang", "call=ncclAllGather,ranks=1,action=exit"],
+)
+def test_a_rank_that_hangs_or_exits_in_a_call_is_named(tmp_path, fault):
+    flags = ["--deadline=3s", "--nvls_kib=1024", f"--json={tmp_path}/report.json"]
+    done = launch("sim", 0, LAUNCHER, 2, STRESS, *flags, env={"SIM_FAULT": fault})
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert json.loads((tmp_path / "report.json").read_text())["lost_ranks"] == [1]
+    assert "verdict: failed: rank 1: lost" in done.stdout
+
+
+def test_a_signal_to_one_rank_ends_the_run_in_good_order(tmp_path):
+    job = Job(tmp_path, 3)
+    os.kill(job.pid(2), signal.SIGINT)
+    status, report = job.finish()
+    assert (status, report["verdict"], report["signal"]) == (3, "failed", "SIGINT")
+    assert report["cycles"] > 0
+    assert report["lost_ranks"] == report["failures"] == report["leaks"] == []
+    assert report["resources"]["ledger_entries"]["last"] == 0
+
+
+def test_a_draft_is_written_while_a_signalled_run_cannot_end(tmp_path):
+    job = Job(tmp_path, 2)
+    frozen = job.pid(1)
+    os.kill(frozen, signal.SIGSTOP)
+    os.kill(job.pid(0), signal.SIGTERM)
+    while not job.report_path.exists() and job.process.poll() is None:
+        time.sleep(0.02)
+    draft = json.loads(job.report_path.read_text())
+    os.kill(frozen, signal.SIGCONT)
+    assert (draft["signal"], draft["lost_ranks"]) == ("SIGTERM", [1])
+    status, report = job.finish()
+    assert (status, report["lost_ranks"]) == (3, [])
+
+
+@pytest.mark.parametrize(
+    ("start", "blow", "rank"),
+    [
+        ((3,), signal.SIGSTOP, 0),
+        ((0, LAUNCHER, 3), signal.SIGSTOP, 1),
+        ((0, LAUNCHER, 3), signal.SIGKILL, 0),
+    ],
+)
+def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, start, blow, rank):
+    job = Job(tmp_path, *start, deadline="3s")
+    os.kill(job.pid(rank), blow)
+    status, report = job.finish()
+    assert (status, report["verdict"], report["lost_ranks"]) == (3, "failed", [rank])
+    assert report["cycles"] > 0
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--tp=2", 0), ("--leak=heap", 1), ("--tp=3", 2)])
+def test_the_launcher_passes_the_status_on(flag, status):
+    assert launch("host", 0, LAUNCHER, 2, STRESS, "--cycles=20", flag).returncode == status

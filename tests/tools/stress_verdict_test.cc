@@ -1,0 +1,79 @@
+// What a healthy library cannot make cohort-stress say, tested on made-up records.
+
+#include <gtest/gtest.h>
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "tools/stress/render.h"
+#include "tools/stress/verdict.h"
+
+namespace cohort::tools::stress {
+namespace {
+
+constexpr size_t kDescriptors = IndexOf(nvls::Resource::kDescriptors);
+
+// Two ranks that hold nothing but descriptors, of which rank 1 gains some in each cycle.
+std::vector<Record> TwoRanks(int cycles, int gain = 0) {
+  std::vector<Record> records = {Recorder(0).Copy(), Recorder(1).Copy()};
+  for (Record& record : records) {
+    record.cycles = cycles;
+    for (int i = 0; i < cycles; ++i) record.measures[kDescriptors].Add(10 + i * gain * record.rank);
+  }
+  return records;
+}
+
+Summary Judge(const std::vector<Record>& records, const std::vector<int>& silent = {}) {
+  Settings settings;
+  settings.cycles = records[0].cycles;
+  return Summarize(settings, records.size() + silent.size(), records, silent);
+}
+
+TEST(Series, StaysInItsFirstStorage) {
+  Series series;
+  const int64_t* storage = series.samples.data();
+  for (int i = 0; i < 1'000'000; ++i) series.Add(i);
+  EXPECT_EQ(series.samples.data(), storage);
+  for (size_t i = 0; i < series.samples.size(); ++i)
+    ASSERT_EQ(series.samples[i], i * series.stride);
+  EXPECT_GE(series.samples.back() + series.stride, 1'000'000);
+  EXPECT_EQ(series.last, 999'999);
+}
+
+TEST(Verdict, GivesTheAmountForEachCycleOfALongRun) {
+  EXPECT_EQ(Judge(TwoRanks(5000)).verdict, Verdict::kClean);
+  const Summary summary = Judge(TwoRanks(5000, /*gain=*/3));
+  ASSERT_EQ(summary.findings.size(), 1);
+  EXPECT_EQ(summary.findings[0].ranks, std::vector{1});
+  EXPECT_DOUBLE_EQ(summary.findings[0].per_cycle, 3);
+}
+
+TEST(Verdict, WeighsProblemsAgainstOneAnother) {
+  std::vector<Record> records = TwoRanks(20);
+  records[0].wrong = {"a bad sum"};
+  EXPECT_EQ(Judge(records).verdict, Verdict::kWrong);
+  EXPECT_EQ(ExitStatus(Verdict::kWrong), 1);
+  records[1].failure = "an error";
+  EXPECT_EQ(Judge(records).verdict, Verdict::kFailed);
+  records[1].measures = TwoRanks(20, /*gain=*/1)[1].measures;
+  EXPECT_EQ(Judge(records).verdict, Verdict::kLeak);
+  EXPECT_EQ(Judge(records, /*silent=*/{2}).verdict, Verdict::kFailed);
+}
+
+TEST(Verdict, NamesTheGroupAndSiteOfALedgerEntryAsText) {
+  std::vector<Record> records = TwoRanks(1);
+  records[1].leftovers = {{"graph", "step", "train.cc:7", "still held", {"</script><b>\x1b\xff"}}};
+  const Summary summary = Judge(records);
+  EXPECT_EQ(summary.verdict, Verdict::kLeak);
+  EXPECT_TRUE(absl::StrContains(summary.headline, "made at train.cc:7"));
+  for (const std::string& markup : {RenderHtml(summary), RenderJunit(summary)}) {
+    EXPECT_TRUE(absl::StrContains(markup, "&lt;/script&gt;&lt;b&gt;"));
+    for (const char* raw : {"</script>", "\x1b", "\xff"})
+      EXPECT_FALSE(absl::StrContains(markup, raw));
+  }
+  EXPECT_TRUE(absl::StrContains(RenderJson(summary), "\"</script><b>\\u001b\xef\xbf\xbd\""));
+}
+
+}  // namespace
+}  // namespace cohort::tools::stress
