@@ -178,7 +178,7 @@ def test_members_in_the_wrong_order_give_wrong_values():
     preload = f"LD_PRELOAD={Path.cwd()}/tests/tools/libreversed_ranks.so"
     done = launch("host", 2, "-x", preload, STRESS, env=QUICK_END)
     assert done.returncode == 1, done.stdout + done.stderr
-    assert "verdict: wrong: rank 0: cycle 1, use: the all-gather on dp" in done.stdout
+    assert "verdict: wrong: ranks 0-1: cycle 1, use: the all-gather on dp-cp" in done.stdout
 
 
 def test_a_teardown_that_hangs_is_a_failure_and_no_leak():
