@@ -603,6 +603,14 @@ bool simInjectAsyncError(void* handle, const char* name, int error) {
   return found;
 }
 
+void simStopCommunicators() {
+  const std::lock_guard lock(registry().mutex);
+  for (const auto& [handle, communicator] : registry().communicators) {
+    communicator->Abort();
+    communicator->channel.Announce(Channel::kDisconnected);
+  }
+}
+
 void simForgetIds() {
   std::vector<uint64_t> keys;
   std::unique_lock lock(registry().mutex);

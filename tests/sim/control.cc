@@ -58,6 +58,19 @@ std::map<std::string, int64_t> LiveObjects() {
 
 void SetFaults(const std::string& faults) { HOOK(kDriver, simSetFaults)(faults.c_str()); }
 int64_t FaultsFired() { return HOOK(kDriver, simFaultsFired)(); }
+
+std::vector<Strike> Strikes() {
+  std::vector<Strike> strikes;
+  auto add = [](void* all, const char* function, bool from_nccl, int hung_thread) {
+    static_cast<std::vector<Strike>*>(all)->push_back({function, from_nccl, hung_thread});
+  };
+  HOOK(kDriver, simStrikes)(add, &strikes);
+  return strikes;
+}
+
+Shield::Shield() { HOOK(kDriver, simShield)(+1); }
+Shield::~Shield() { HOOK(kDriver, simShield)(-1); }
+void StopCommunicators() { HOOK(kNccl, simStopCommunicators)(); }
 void ReleaseHangs() { HOOK(kDriver, simReleaseHangs)(); }
 void ForgetIds() { HOOK(kNccl, simForgetIds)(); }
 

@@ -46,12 +46,31 @@ std::map<std::string, int64_t> LiveObjects();
 // Replaces this process's faults, in SIM_FAULT's syntax, and restarts nth and FaultsFired().
 void SetFaults(const std::string& faults);
 int64_t FaultsFired();
+
+struct Strike {
+  std::string function;
+  bool from_nccl = false;
+  int hung_thread = 0;  // As gettid() gives it, for as long as the call hangs.
+};
+
+// The calls that faults have struck since SetFaults, oldest first.
+std::vector<Strike> Strikes();
+
+// While one lives, this thread's calls are neither struck nor logged: for a test's own calls.
+struct Shield {
+  Shield();
+  ~Shield();
+};
+
 // Lets the calls that now hang by a fault go on as if they had only been slow.
 void ReleaseHangs();
 
 // Ends the thread and descriptor of each unique id of this process that still waits for ranks,
 // which in NCCL stay for good. For campaigns that strand thousands.
 void ForgetIds();
+// Ends the kernels and connections of this process's communicators, but frees nothing: for going
+// on after a fault has made an abort fail.
+void StopCommunicators();
 
 // Makes ncclCommGetAsyncError give `error` from now on. False if there is no such communicator.
 bool InjectAsyncError(ncclComm_t communicator, ncclResult_t error = ncclRemoteError);

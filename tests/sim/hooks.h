@@ -15,9 +15,13 @@ void simStopLog(void (*each)(void*, const char* function, const char* name, bool
 void simLiveObjects(void (*each)(void*, const char* kind, int64_t count), void* context);
 void simSetFaults(const char* faults);
 int64_t simFaultsFired();
+void simStrikes(void (*each)(void*, const char* function, bool from_nccl, int hung_thread),
+                void* context);
+void simShield(int change);
 void simReleaseHangs();
 // In libnccl.so.2.
 void simForgetIds();
+void simStopCommunicators();
 // Finds the communicator by handle, or by name if there is one.
 bool simInjectAsyncError(void* handle, const char* name, int error);
 }

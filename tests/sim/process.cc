@@ -39,7 +39,14 @@ struct LoggedCall {
   bool from_nccl;
 };
 
+struct Strike {
+  const char* function;
+  bool from_nccl;
+  pid_t hung_thread;
+};
+
 thread_local int nccl_depth = 0;
+thread_local int shields = 0;
 std::atomic<const char*> unusable = nullptr;  // Why no call may be made any more.
 
 int Rank() { return Setting("OMPI_COMM_WORLD_RANK", Setting("RANK", 0)); }
@@ -116,7 +123,7 @@ struct Process {
   bool logging = false;
   std::deque<LoggedCall> log;
   std::vector<Fault> faults;
-  int64_t fired = 0;
+  std::vector<Strike> strikes;
   int64_t releases = 0;
   std::condition_variable released;
 };
@@ -176,6 +183,7 @@ int Enter(std::string_view symbol, std::string_view communicator) {
   auto count = state.calls.find(name);
   if (count == state.calls.end()) count = state.calls.emplace(name, 0).first;
   ++count->second;
+  if (shields > 0) return 0;
   if (state.logging) {
     if (state.log.size() == kLogLength) state.log.pop_front();
     state.log.push_back({count->first.c_str(), std::string(communicator), from_nccl});
@@ -188,7 +196,8 @@ int Enter(std::string_view symbol, std::string_view communicator) {
     if ((++fault.seen == fault.nth || fault.nth == 0) && action == Fault::kNone) {
       action = fault.action;
       value = fault.value;
-      ++state.fired;
+      state.strikes.push_back(
+          {count->first.c_str(), from_nccl, action == Fault::kHang ? gettid() : 0});
     }
   }
   if (action == Fault::kExit) _exit(value);
@@ -233,17 +242,27 @@ void simLiveObjects(void (*each)(void*, const char*, int64_t), void* context) {
 void simSetFaults(const char* faults) {
   const std::lock_guard lock(process().mutex);
   process().faults = ParseFaults(faults);
-  process().fired = 0;
+  process().strikes.clear();
 }
 
 int64_t simFaultsFired() {
   const std::lock_guard lock(process().mutex);
-  return process().fired;
+  return std::ssize(process().strikes);
 }
+
+void simStrikes(void (*each)(void*, const char*, bool, int), void* context) {
+  const std::lock_guard lock(process().mutex);
+  for (const Strike& strike : process().strikes) {
+    each(context, strike.function, strike.from_nccl, strike.hung_thread);
+  }
+}
+
+void simShield(int change) { shields += change; }
 
 void simReleaseHangs() {
   const std::lock_guard lock(process().mutex);
   ++process().releases;
+  for (Strike& strike : process().strikes) strike.hung_thread = 0;
   process().released.notify_all();
 }
 
