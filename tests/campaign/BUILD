@@ -1,0 +1,33 @@
+load("//tests:defs.bzl", "pytest_test")
+
+cc_binary(
+    name = "campaign",
+    testonly = True,
+    srcs = [
+        "board.h",
+        "main.cc",
+        "player.cc",
+        "player.h",
+        "scenario.cc",
+        "scenario.h",
+        "trial.cc",
+        "trial.h",
+    ],
+    copts = ["-O0"],
+    deps = [
+        "//gpu:device",
+        "//gpu:nccl",
+        "//pg:mpi",
+        "//tests/sim:control",
+    ],
+)
+
+pytest_test(
+    name = "campaign_test",
+    src = "campaign_test.py",
+    data = [
+        "driver.py",
+        ":campaign",
+    ],
+    simulator = True,
+)
