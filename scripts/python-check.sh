@@ -8,6 +8,7 @@ work=$(mktemp -d)
 trap 'wait; rm -rf "$work"' EXIT
 export PYTHONDONTWRITEBYTECODE=1 PIP_NO_INDEX=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 export OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo
+export PYTEST_ADDOPTS='-q --color=no --tb=short -p no:cacheprovider'
 unset PYTHONPATH COHORT_LIBRARY_DIR
 
 build //tests/sim:libraries
@@ -40,7 +41,12 @@ build_backend() {
 
 # suite host|sim RANKS FILE: every rank runs the file, and stops at its first failure.
 suite() {
-  launch "$1" "$2" wheel/bin/python -m pytest -qx -p no:cacheprovider "tests/python/$3"
+  launch "$1" "$2" wheel/bin/python -m pytest -x "tests/python/$3"
+}
+
+under_torchrun() {
+  launch sim 0 wheel/bin/python -m torch.distributed.run --nproc-per-node=4 --rdzv-backend=c10d \
+    --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 -m -- pytest -x "tests/python/$1"
 }
 
 # Leaves the output and the status of a check in files, so that it can run beside another.
@@ -58,13 +64,14 @@ wait
 check registry-on-host suite host 4 registry_test.py
 check registry-on-simulator suite sim 4 registry_test.py
 check backend suite host 4 backend_test.py
+check torchrun under_torchrun torchrun_test.py
 
 passed=0 failed=0
 for file in *.status; do
   name=${file%.status}
   read -r status seconds <"$file"
   if ((status == 0)); then
-    cases=$(sed -n 's/^\([0-9]*\) passed.*/\1/p' "$name.log" | tail -n 1)
+    cases=$(sed -nE 's/(^|.*[^0-9])([0-9]+) passed.*/\2/p' "$name.log" | tail -n 1)
     ((passed += ${cases:-1}))
     echo "$name: ${cases:-1} passed after $seconds s"
   else

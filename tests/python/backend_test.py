@@ -1,6 +1,7 @@
 """The torch.distributed backend and the Megatron adapter. Each of four MPI ranks runs it."""
 
 import datetime
+import gc
 import itertools
 import json
 import os
@@ -21,6 +22,7 @@ import cohort
 RANK, SIZE = int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"])
 WORLDS = itertools.count()
 torch.set_num_threads(1)
+gc.freeze()  # Collecting after each cycle need not walk through all of PyTorch.
 
 
 def start(backend="cohort", seconds=60, **keywords):

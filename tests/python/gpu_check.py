@@ -104,7 +104,7 @@ def check_capture():
     dist.all_reduce(tensor, group=group)
     graph = torch.cuda.CUDAGraph()
     cohort.torch.registry().attach_callback([cohort.torch.group_of(group)], graph.reset, "graph")
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         dist.all_reduce(tensor, group=group)
         dist.all_reduce(tensor, group=group, async_op=True).wait()
     tensor.fill_(1)
@@ -249,6 +249,7 @@ def main():
     if torch.cuda.device_count() < SIZE:  # Ranks can share a GPU if NCCL takes them for hosts.
         os.environ.update(NCCL_HOSTID=f"host{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(RANK % torch.cuda.device_count())
+    gc.freeze()  # Collecting after each cycle need not walk through all of PyTorch.
     with part(STAGE):
         worlds = Worlds()
         globals()["stage_" + STAGE](worlds)

@@ -48,6 +48,14 @@ class FolderStore:
         self.path(key).unlink(missing_ok=True)
 
 
+def meet(name):
+    """Waits for all ranks, without Cohort."""
+    store = FolderStore()
+    store.add(name, 1)
+    while store.add(name, 0) < SIZE:
+        time.sleep(0.01)
+
+
 def make(**options):
     store = cohort.store_bootstrap(FolderStore(), RANK, SIZE)
     bootstrap = cohort.mpi_bootstrap() if ON_HOST else store
@@ -102,7 +110,7 @@ def test_an_exception_on_one_rank_does_not_keep_the_others_waiting():
     began = time.monotonic()
     made = make()
     made.initialize(LAYOUT)
-    made.roll_call()
+    meet("initialized")
     if RANK == 0:
         with pytest.raises(KeyError), made:
             raise KeyError("lost")
@@ -183,11 +191,13 @@ if ON_HOST:
                 call()
 
     def test_a_timeout_names_the_absent_rank():
+        meet("ready to hurry")
         with make(deadline=3) as made:
             if RANK != 2:
                 with pytest.raises(cohort.DeadlineError) as caught:
                     made.roll_call()
                 assert caught.value.absent_ranks == (2,)
+            meet("timed out")
             made.abort()
 
 else:
