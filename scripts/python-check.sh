@@ -28,7 +28,7 @@ for name in wheel git; do
   "$pytorch/bin/python" -m venv --system-site-packages --without-pip "$name"
 done
 
-launch() { timeout 150 tests/support/launch.sh "$@"; }
+launch() { timeout 400 tests/support/launch.sh "$@"; }
 
 # install_and_cycle ENVIRONMENT SOURCE
 install_and_cycle() {

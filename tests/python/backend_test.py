@@ -145,6 +145,7 @@ def test_the_default_group_can_be_made_and_destroyed_again_and_again(cohort_leak
 def test_a_collective_times_out_and_a_new_world_works():
     start()
     hurried = dist.new_group(timeout=datetime.timedelta(seconds=0.5))
+    dist.barrier()  # An abort would otherwise fail new_group on a slower rank.
     began = time.monotonic()
     if RANK != 0:
         with pytest.raises(dist.DistBackendError):

@@ -8,8 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import logging
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -71,7 +71,7 @@ class Owner:
         # Raising would leave PyTorch's own tables half cleared.
         report = release([self])
         if not report.clean:
-            print(f"cohort: destroying group {self.group.name!r}: {report}", file=sys.stderr)
+            logging.getLogger(NAME).error("destroying group %r: %s", self.group.name, report)
 
     def abort(self) -> None:
         self.registry.abort(f"process group {self.group.name!r} was aborted")
