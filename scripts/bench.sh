@@ -10,5 +10,7 @@ fi
 build //tools:cohort-bench
 # The toolchain's own Python, now first on the PATH, has no PyTorch.
 python=$(PATH=${PATH#*:} command -v python3 || echo python3)
+# One machine needs no network, and Open MPI complains of each whose libraries are missing.
+export OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
 exec mpirun --oversubscribe --bind-to none -n "$ranks" \
   "${root:?}/bazel-bin/tools/cohort-bench" --python="$python" "$@"

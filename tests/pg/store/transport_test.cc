@@ -193,7 +193,7 @@ TEST_F(StoreTest, NeverReadsWhatACrashedLifetimeLeft) {
       return call == "Delete" ? absl::UnavailableError("killed") : absl::OkStatus();
     });
   }
-  OnThreads(3, [&](int rank) { EXPECT_FALSE(Make(rank, 3)->Connect(In(0.3)).ok()); });
+  OnThreads(3, [&](int rank) { EXPECT_FALSE(Make(rank, 3)->Connect(In(1)).ok()); });
   ASSERT_TRUE(Keys().contains("cohort/welcome/1"));
   for (const auto& store : stores_) store->SetHook(nullptr);
 
