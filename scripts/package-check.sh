@@ -1,0 +1,150 @@
+# shellcheck shell=bash
+# ./run package-check [NAME...]: builds and runs programs against Cohort as outside projects would.
+
+cd "${root:?}" || exit
+if ! { command -v cmake && command -v make && command -v pkg-config; } >/dev/null; then
+  PATH=$PATH:$(conda_prefix package)/bin
+fi
+work=$(mktemp -d)
+trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
+prefix=$work/moved
+export PKG_CONFIG_PATH=$prefix/lib/pkgconfig OMPI_CC=${CC:-gcc} OMPI_CXX=${CXX:-g++}
+
+# A user's MPI, in a folder of its own, so that the toolchain's Abseil cannot make up for the package's.
+mkdir -p "$work/mpi/include"
+mpi_libraries=$(mpicc --showme:libdirs | cut -d' ' -f1)
+for folder in $(mpicc --showme:incdirs); do
+  find "$folder" -maxdepth 1 -name 'mpi*.h' -exec cp {} "$work/mpi/include" \;
+done
+mpi_soname=$(patchelf --print-soname "$mpi_libraries/libmpi.so")
+patchelf --set-rpath "$mpi_libraries" --output "$work/mpi/$mpi_soname" "$mpi_libraries/libmpi.so"
+ln -s "$mpi_soname" "$work/mpi/libmpi.so"
+mpi=(-DOMPI_SKIP_MPICXX -I"$work/mpi/include" "$work/mpi/libmpi.so" "-Wl,-rpath,$work/mpi")
+export COHORT_LIBRARY_PATH='' LD_LIBRARY_PATH=$work/mpi
+
+# cycles host|sim COMMAND...: runs a quick start on four ranks, and expects its three cycles.
+cycles() {
+  local output backend=host
+  [[ $1 == sim ]] && backend=nccl
+  output=$(cd "$work/runfiles" && timeout 60 tests/support/launch.sh "$1" 4 "${@:2}")
+  echo "$output"
+  [[ $(grep -v 'not clean' <<<"$output" | grep -c "^2 replicas on $backend") == 3 ]]
+}
+
+# compile COMPILER PACKAGES ARGUMENTS...
+compile() {
+  local flags
+  read -ra flags < <(pkg-config --cflags --libs "$2")
+  "$1" -Wall -Wextra -Werror "${@:3}" "${flags[@]}" "${mpi[@]}"
+}
+
+check_archive() {
+  local file
+  [[ $(ls "$prefix/include") == cohort ]]
+  for file in "$prefix"/bin/* "$prefix"/lib/*.so; do
+    if readelf -d "$file" | grep -E 'R(UN)?PATH.*[[:]/'; then return 1; fi
+    if ldd "$file" | grep -E 'not found|absl|yaml' | grep -vF "=> $prefix/"; then return 1; fi
+  done
+  for file in "$prefix"/bin/*; do "$file" --version; done
+  if grep -rlIF -e "$root" -e "$work" "$prefix"; then return 1; fi
+}
+
+check_cmake() {
+  cp -r examples "$work/cmake"
+  cmake -S "$work/cmake" -B "$work/cmake/build" -DCMAKE_PREFIX_PATH="$prefix" \
+    -DMPI_CXX_HEADER_DIR="$work/mpi/include" -DMPI_CXX_SKIP_MPICXX=ON \
+    -DMPI_CXX_LIB_NAMES=mpi -DMPI_mpi_LIBRARY="$work/mpi/libmpi.so"
+  cmake --build "$work/cmake/build"
+  cycles host "$work/cmake/build/quickstart"
+}
+
+check_pkg_config() {
+  compile "$OMPI_CC" cohort-mpi -std=c11 examples/quickstart.c -o "$work/from-c"
+  cycles host "$work/from-c"
+  compile "$OMPI_CXX" "cohort-mpi cohort-cpp" -std=c++20 examples/quickstart.cc -o "$work/from-cpp"
+  cycles host "$work/from-cpp"
+}
+
+# The host defines every function of Abseil, yaml-cpp and NCCL that Cohort uses, as a trap.
+check_clash() {
+  local status=0 soname
+  {
+    echo '#include <unistd.h>'
+    {
+      nm -Du --portability bazel-bin/cohort/libcohort{,_mpi}.so |
+        awk '$1 ~ /4absl|4YAML/ && $1 !~ /@COHORT/ { print $1 }'
+      grep -oE 'X\(nccl\w+' gpu/nccl.h | cut -c3-
+    } | sort -u | awk '{ print "void " $1 "(void) { _exit(42); }" }'
+  } >"$work/traps.c"
+  compile "$OMPI_CC" cohort-mpi -rdynamic examples/quickstart.c "$work/traps.c" -o "$work/host"
+  # It has also loaded them under the file name of Cohort's Abseil.
+  soname=$(patchelf --print-needed bazel-bin/cohort/libcohort.so | grep '^libabsl_status\.')
+  "$OMPI_CC" -shared -fPIC "$work/traps.c" "-Wl,-soname,$soname" -o "$work/mpi/impostor.so"
+  cycles sim env LD_PRELOAD="$work/mpi/impostor.so" "$work/host"
+
+  # The control: the libraries as Bazel links them do fall in.
+  LD_LIBRARY_PATH=$root/bazel-bin/cohort:$LD_LIBRARY_PATH tests/support/launch.sh host 0 "$work/host" ||
+    status=$?
+  ((status == 42))
+}
+
+check_bazel() {
+  local commit
+  # A repository of the working tree, so that what is not yet committed is checked too.
+  git init --quiet --bare "$work/cohort.git"
+  git ls-files -z --cached --others --exclude-standard |
+    GIT_DIR=$work/cohort.git git --work-tree=. update-index -z --add --remove --stdin
+  GIT_DIR=$work/cohort.git git --work-tree=. -c user.name=check -c user.email=check@localhost \
+    -c commit.gpgsign=false commit --quiet --no-verify --message=Snapshot
+  commit=$(GIT_DIR=$work/cohort.git git rev-parse HEAD)
+
+  mkdir "$work/bazel"
+  cp examples/quickstart.cc "$work/bazel"
+  cd "$work/bazel" || return
+  cat >WORKSPACE <<END
+load("@bazel_tools//tools/build_defs/repo:git.bzl", "git_repository")
+git_repository(name = "cohort", remote = "file://$work/cohort.git", commit = "$commit")
+load("@cohort//third_party:deps.bzl", "cohort_deps", "offline_stand_ins")
+offline_stand_ins()
+cohort_deps()
+END
+  echo 'cc_binary(name = "quickstart", srcs = ["quickstart.cc"], deps = ["@cohort//cohort:mpi"])' >BUILD
+  bazel --batch --output_base="$work/bazel-output" build --noenable_bzlmod --cxxopt=-std=c++20 \
+    --incompatible_strict_action_env --disk_cache="${cohort_cache:?}/package-check" //:quickstart
+  cycles host "$PWD/bazel-bin/quickstart"
+}
+
+checks=(archive cmake pkg_config clash bazel)
+for name in "$@"; do
+  declare -F "check_$name" >/dev/null || die "no check named $name; there are: ${checks[*]}"
+done
+(($#)) && checks=("$@")
+
+build //tests/sim:libraries
+mkdir -p "$work/runfiles/tests/sim" "$prefix"
+cp -r tests/support "$work/runfiles/tests"
+cp -L tests/sim/simulate.sh bazel-bin/tests/sim/lib*.so.*[0-9] "$work/runfiles/tests/sim"
+./run package "$work/release" >/dev/null
+tar --extract --file="$(echo "$work"/release/*.tar.gz)" --strip-components=1 --directory="$prefix"
+
+passed=0 failed=0
+set +e
+for name in "${checks[@]}"; do
+  start=$SECONDS
+  # Not the condition of an if, where the shell would ignore set -e.
+  (
+    set -e
+    "check_$name"
+  ) >"$work/log" 2>&1
+  status=$?
+  if ((status == 0)); then
+    ((++passed))
+    echo "$name: passed after $((SECONDS - start)) s"
+  else
+    ((++failed))
+    tail -n 40 "$work/log"
+    echo "$name: FAILED"
+  fi
+done
+echo "$passed passed, $failed failed"
+((failed == 0))
