@@ -40,7 +40,7 @@ build_backend() {
 "${install[@]}" "$work/site" "$wheel" || "$python" -m zipfile -e "$wheel" "$work/site"
 build_backend >"$work/build.log" 2>&1 &
 builder=$!
-[[ " ${stages[*]} " == *" cycles "* ]] && stage baseline 4 35
+[[ " ${stages[*]} " == *" cycles "* ]] && stage baseline 4 45
 wait "$builder"
 built=$?
 ((built == 0)) || grep -E -m 30 'rror|fatal' "$work/build.log" || tail -n 30 "$work/build.log"
