@@ -15,6 +15,9 @@ namespace cohort {
 //
 // Below MPI_THREAD_MULTIPLE, Cohort calls MPI only on the thread that called Cohort, so make
 // lifecycle calls and host collectives on a thread that may call MPI. Abort is safe on any thread.
+//
+// One wait has no deadline below that level: MPI cannot make a sub-communicator without blocking,
+// so a rank that is lost just after it has said that it is ready for one holds its peers.
 std::unique_ptr<Bootstrap> MpiBootstrap(MPI_Comm comm);
 
 // The MPI communicator of a host group. It belongs to the registry, as Group::nccl()'s does.

@@ -43,8 +43,8 @@ struct Options {
   absl::Duration deadline = absl::Minutes(10);
   // How long a collective may take. Unset means `deadline`.
   std::optional<absl::Duration> collective_deadline = {};
-  // Called on the watchdog's thread, once for each communicator that fails or is overdue. It may
-  // call Dump and Abort, but not destroy the registry. Without one the watchdog aborts.
+  // Called on the watchdog's thread, once for each NCCL communicator that fails or is overdue. It
+  // may call Dump and Abort, but not destroy the registry. Without one the watchdog aborts.
   std::function<void(const absl::Status&)> on_fault = {};
   // Records an event after each collective, which is how the watchdog sees one stuck on the GPU.
   // Without it, teardown waits for the whole device, or for `streams`.

@@ -132,7 +132,8 @@ class Registry {
   absl::StatusOr<Attachment> RegisterBuffer(absl::Span<const Group> groups, void* buffer,
                                             size_t bytes,
                                             const Site& site = std::source_location::current());
-  // A symmetric NCCL window on each. Collective over each group in turn.
+  // A symmetric NCCL window on each. Collective over the groups. If NCCL fails to make one, some
+  // members may be left inside it, so everything is aborted.
   absl::StatusOr<Attachment> RegisterWindow(absl::Span<const Group> groups, void* buffer,
                                             size_t bytes,
                                             const Site& site = std::source_location::current());

@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = [
     "//pg:__subpackages__",
     "//tests:__subpackages__",
@@ -9,7 +11,7 @@ cc_library(
     deps = ["//pg:headers"],
 )
 
-cc_library(
+unity_library(
     name = "basics",
     srcs = [
         "errors.cc",
@@ -29,7 +31,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity_library(
     name = "rounds",
     srcs = [
         "ballot.cc",
@@ -47,7 +49,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity_library(
     name = "records",
     srcs = [
         "json.h",
@@ -78,7 +80,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity_library(
     name = "nccl_communicator",
     srcs = [
         "nccl_collectives.cc",
@@ -94,7 +96,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity_library(
     name = "core",
     srcs = [
         "core.cc",

@@ -31,8 +31,8 @@ absl::Status Communicator::Run(const Operation& operation, int64_t deadline_nano
   call_began_.store(0, std::memory_order_relaxed);
   if (failed_) return failure();
   if (status.ok() && !connected_) {
-    making_nanos_ += absl::GetCurrentTimeNanos() - began;
-    connected_ = true;
+    if (!used_.exchange(true)) making_nanos_ += absl::GetCurrentTimeNanos() - began;
+    connected_ = operation.kind != Operation::kBatch;
   }
   return status;
 }
@@ -84,6 +84,14 @@ std::optional<absl::Time> Communicator::call_began() const {
 absl::Duration Communicator::deadline() const {
   const int64_t nanos = deadline_nanos_.load(std::memory_order_relaxed);
   return nanos == 0 ? spec_.collective_deadline : absl::Nanoseconds(nanos);
+}
+
+absl::Status Communicator::CheckInTime() const {
+  const absl::Time now = absl::Now();
+  if (now - *call_began() > deadline()) return Overdue();
+  if (absl::ToUnixNanos(now) < hurry_until_) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      absl::StrCat(history_->DescribeLast(), " was not done in the time that its teardown had"));
 }
 
 absl::Status Communicator::Overdue() const {

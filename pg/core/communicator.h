@@ -45,7 +45,10 @@ class Communicator : public Resource {
   // From now on, work can reach the communicator unseen.
   absl::StatusOr<intptr_t> Expose();
   bool exposed() const { return exposed_; }
+  // Whether a collective has run on it, which is the same on all members, or anything at all has.
   bool connected() const { return connected_; }
+  bool used() const { return used_; }
+  bool in_call() const { return call_began().has_value(); }
 
   // Whether all work that Cohort has seen is done; an error if it never will be.
   absl::StatusOr<bool> Drained();
@@ -65,6 +68,8 @@ class Communicator : public Resource {
   // Refuses further work, and frees threads that wait in Cohort's own code. The first cause stands.
   void Fail(const absl::Status& cause);
   absl::Status failure() const;
+  // Makes threads that wait in Cohort's own code give up by then.
+  void Hurry(absl::Time until) { hurry_until_ = absl::ToUnixNanos(until); }
 
   void set_idle(bool idle) { idle_ = idle; }
   void Describe(Report::Item& item) const override;
@@ -85,6 +90,8 @@ class Communicator : public Resource {
   // Of the latest operation.
   absl::Duration deadline() const;
   absl::Status Overdue() const;
+  // For a thread that waits inside an operation.
+  absl::Status CheckInTime() const;
 
   std::mutex call_mutex_;
 
@@ -95,6 +102,8 @@ class Communicator : public Resource {
   std::atomic<int64_t> deadline_nanos_ = 0;
   std::atomic<int64_t> making_nanos_ = 0;
   std::atomic<bool> connected_ = false;
+  std::atomic<bool> used_ = false;
+  std::atomic<int64_t> hurry_until_ = INT64_MAX;
   std::atomic<bool> exposed_ = false;
   std::atomic<bool> idle_ = false;
   std::atomic<bool> failed_ = false;

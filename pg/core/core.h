@@ -73,7 +73,9 @@ struct Core : std::enable_shared_from_this<Core> {
   int64_t layouts_made = 0;
   std::vector<std::shared_ptr<Job>> background;  // Teardowns, oldest first.
   std::vector<std::function<void()>> deferred;   // Work that waits for a thread that may call MPI.
-  std::optional<Report> handed_to_abort;         // What an interrupted call released in its place.
+  // What the watchdog, or a call that Abort interrupted, has aborted. The next Destroy or Abort
+  // reports it, unless a new layout comes first.
+  Report untold;
 };
 
 // Starts a job with the device current, and unable to disturb a graph capture.

@@ -96,12 +96,11 @@ class NvlsOffInEnvironment {
 };
 
 absl::Status CreateOnGpu(Session& session, Meeting& meeting, const Links& links,
-                         const Communicators& all) {
+                         const Communicators& all, std::optional<NvlsOffInEnvironment>& off) {
   if (all.empty()) return absl::OkStatus();
   COHORT_ASSIGN_OR_RETURN(const auto ids, TradeIds(session, meeting, all));
   const bool two_waves = session.core().gpu->nccl->version < gpu::kNcclNvlsHostMode;
   for (const bool second_wave : {false, true}) {
-    std::optional<NvlsOffInEnvironment> off;
     Jobs jobs;
     for (size_t i = 0; i < all.size(); ++i) {
       if ((two_waves && links[i]->deny_nvls) != second_wave) continue;
@@ -223,7 +222,8 @@ absl::Status MakeCommunicators(Session& session, const std::shared_ptr<Meeting>&
   }
   for (int tries = 1;; ++tries) {
     Communicators made = enrol(on_gpu);
-    if (status.ok()) status = CreateOnGpu(session, *meeting, on_gpu, made);
+    std::optional<NvlsOffInEnvironment> off;  // Until no creation is running, even after a failure.
+    if (status.ok()) status = CreateOnGpu(session, *meeting, on_gpu, made, off);
     if (status.ok() && core.options.connect) status = Connect(session, made);
     absl::Status verdict = session.Vote({meeting}, status);
     if (verdict.ok()) {

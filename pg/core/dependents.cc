@@ -54,11 +54,12 @@ class Callback : public Resource {
 // A buffer or a window on one communicator.
 class Registration : public Resource {
  public:
-  Registration(bool window, std::string site, std::shared_ptr<NcclCommunicator> communicator,
-               void* buffer, size_t bytes)
+  Registration(bool window, std::string site, const std::shared_ptr<Gpu>& gpu,
+               std::shared_ptr<NcclCommunicator> communicator, void* buffer, size_t bytes)
       : Resource(Stage::kDependent, window ? "window" : "buffer", communicator->name(),
                  std::move(site)),
         window_(window),
+        gpu_(gpu),
         communicator_(std::move(communicator)),
         buffer_(buffer),
         bytes_(bytes) {}
@@ -73,7 +74,10 @@ class Registration : public Resource {
   }
 
   // NCCL may register without giving a handle, where it would gain nothing.
-  absl::Status Release(bool /*forced*/) override {
+  absl::Status Release(bool forced) override {
+    // An abort skips the drain, and unmapping memory under a kernel would fault the whole context.
+    if (const std::shared_ptr<Gpu> gpu = forced ? gpu_.lock() : nullptr)
+      gpu->Quiesce().IgnoreError();
     const absl::Status status = communicator_->Call([&](const gpu::Nccl& nccl, ncclComm_t comm) {
       released_ = true;
       if (window_handle_) return COHORT_NCCL(nccl, ncclCommWindowDeregister, comm, window_handle_);
@@ -88,6 +92,7 @@ class Registration : public Resource {
 
  private:
   const bool window_;
+  const std::weak_ptr<Gpu> gpu_;
   const std::shared_ptr<NcclCommunicator> communicator_;
   void* const buffer_;
   const size_t bytes_;
@@ -137,8 +142,8 @@ absl::Status CheckBuffer(const void* buffer, size_t bytes) {
 absl::Status Register(Session& session, const Target& target, bool window, void* buffer,
                       size_t bytes, const Site& site, Resources& parts) {
   Core& core = session.core();
-  auto registration =
-      std::make_shared<Registration>(window, site.text, target.communicator, buffer, bytes);
+  auto registration = std::make_shared<Registration>(window, site.text, core.gpu,
+                                                     target.communicator, buffer, bytes);
   Resources needs = MemoryAt(core, buffer);
   needs.push_back(target.communicator);
   needs.insert(needs.end(), target.groups.begin(), target.groups.end());
@@ -156,11 +161,10 @@ SlotCharge ChargeOf(const Core& core, const Target& target, int (*rule)(int, int
   return {rule(core.gpu->nccl->version, local), local};
 }
 
-absl::Status RegisterWindowOn(Session& session, const Target& target, void* buffer, size_t bytes,
-                              const Site& site, Resources& parts) {
+absl::Status PrepareWindow(Session& session, const std::shared_ptr<Meeting>& meeting,
+                           const Target& target, void* buffer, size_t bytes) {
   Core& core = session.core();
   NcclCommunicator& communicator = *target.communicator;
-  const std::shared_ptr<Meeting> meeting = session.Meet(communicator.spec().members);
   Ballot ballot = session.NewBallot();
   ballot.Require("the group",
                  absl::StrCat(communicator.name(), " ", absl::Hex(communicator.spec().id)));
@@ -180,8 +184,7 @@ absl::Status RegisterWindowOn(Session& session, const Target& target, void* buff
     core.ledger.Charge(communicator, std::make_shared<SlotCharge>(charge));
     communicator.set_has_window_slot();
   }
-  status = session.Vote({meeting}, Register(session, target, true, buffer, bytes, site, parts));
-  return status.ok() ? status : AbortAll(session, status);
+  return absl::OkStatus();
 }
 
 absl::Status RegisterBufferOn(Session& session, const Target& target, void* buffer, size_t bytes,
@@ -200,22 +203,6 @@ absl::Status RegisterBufferOn(Session& session, const Target& target, void* buff
   COHORT_RETURN_IF_ERROR(Register(session, target, false, buffer, bytes, site, parts));
   core.ledger.Charge(*parts.back(), std::make_shared<SlotCharge>(charge));
   return absl::OkStatus();
-}
-
-absl::StatusOr<Resources> RegisterOnAll(Core& core, const char* call, const GroupStates& groups,
-                                        decltype(RegisterBufferOn)* register_on, void* buffer,
-                                        size_t bytes, const Site& site) {
-  COHORT_ASSIGN_OR_RETURN(const std::vector<Target> targets, TargetsOf(groups));
-  Session session(core, call);
-  COHORT_RETURN_IF_ERROR(session.refusal());
-  Resources parts;
-  for (const Target& target : targets) {
-    const absl::Status status = register_on(session, target, buffer, bytes, site, parts);
-    if (status.ok()) continue;
-    TearDown(session, {.claimed = core.ledger.Claim(AnyOf(parts)), .forced = status});
-    return status;
-  }
-  return parts;
 }
 
 }  // namespace
@@ -257,12 +244,41 @@ absl::StatusOr<Resources> AttachCallback(Core& core, const GroupStates& groups,
 
 absl::StatusOr<Resources> RegisterBuffer(Core& core, const GroupStates& groups, void* buffer,
                                          size_t bytes, const Site& site) {
-  return RegisterOnAll(core, "RegisterBuffer", groups, RegisterBufferOn, buffer, bytes, site);
+  COHORT_ASSIGN_OR_RETURN(const std::vector<Target> targets, TargetsOf(groups));
+  Session session(core, "RegisterBuffer");
+  COHORT_RETURN_IF_ERROR(session.refusal());
+  Resources parts;
+  for (const Target& target : targets) {
+    const absl::Status status = RegisterBufferOn(session, target, buffer, bytes, site, parts);
+    if (status.ok()) continue;
+    TearDown(session, {.claimed = core.ledger.Claim(AnyOf(parts)), .forced = status});
+    return status;
+  }
+  return parts;
 }
 
 absl::StatusOr<Resources> RegisterWindow(Core& core, const GroupStates& groups, void* buffer,
                                          size_t bytes, const Site& site) {
-  return RegisterOnAll(core, "RegisterWindow", groups, RegisterWindowOn, buffer, bytes, site);
+  COHORT_ASSIGN_OR_RETURN(const std::vector<Target> targets, TargetsOf(groups));
+  Session session(core, "RegisterWindow");
+  COHORT_RETURN_IF_ERROR(session.refusal());
+  Meetings meetings;
+  absl::Status status;
+  for (const Target& target : targets) {
+    const auto& meeting = meetings.emplace_back(session.Meet(target.communicator->spec().members));
+    status.Update(PrepareWindow(session, meeting, target, buffer, bytes));
+  }
+  // The groups differ in members, so news of a refusal takes one vote for each to reach all.
+  for (size_t i = 1; i < targets.size(); ++i) status = session.Vote(meetings, status);
+  COHORT_RETURN_IF_ERROR(status);
+
+  Resources parts;
+  for (const Target& target : targets) {
+    if (status.ok()) status = Register(session, target, true, buffer, bytes, site, parts);
+  }
+  for (size_t i = 0; i < targets.size(); ++i) status = session.Vote(meetings, status);
+  if (!status.ok()) return AbortAll(session, status);
+  return parts;
 }
 
 }  // namespace cohort::internal

@@ -20,6 +20,18 @@ bool EndsWithDestroy(const Resource& resource) {
   return resource.kind() == "staging";
 }
 
+// Runs `work` in a session for which the running lifecycle call, if there is one, has made way.
+Report Interrupting(Core& core, const char* call, const absl::Status& cause,
+                    absl::FunctionRef<Report(Session&)> work) {
+  const bool own_process = getpid() == core.process;
+  if (own_process) core.turn.AnnounceAbort(cause);
+  const absl::Cleanup withdraw = [&] {
+    if (own_process) core.turn.WithdrawAbort();
+  };
+  Session session(core, call, Session::kAbort);
+  return session.refusal().ok() ? work(session) : Refused(session.refusal());
+}
+
 // Tears down, waits for background teardowns, and accounts for all that is left.
 Report EndAll(Session& session, absl::FunctionRef<bool(const Resource&)> chosen,
               const absl::Status& forced) {
@@ -27,6 +39,8 @@ Report EndAll(Session& session, absl::FunctionRef<bool(const Resource&)> chosen,
   const absl::Time abort_deadline = session.abort_deadline();
   const Resources claimed = Claim(core, chosen);
   Report report = TearDown(session, {.claimed = claimed, .forced = forced});
+  // An Abort that has interrupted this call is the one to tell.
+  if (session.interruption().ok()) AddReleased(std::exchange(core.untold, {}), report);
   // Each ends by its own deadline, which is earlier than this call's.
   for (const auto& job : core.background) {
     job->Wait(forced.ok() ? std::max(session.work_deadline(), abort_deadline) : abort_deadline);
@@ -70,32 +84,42 @@ Report Release(Core& core, const Resources& resources) {
         absl::StrCat("group \"", group->name(),
                      "\" is part of the layout; release that with Destroy or Reconfigure")));
   }
-  return TearDown(session, {.claimed = Claim(core, AnyOf(resources))});
+  const Resources claimed = Claim(core, AnyOf(resources));
+  Report report = TearDown(session, {.claimed = claimed});
+  AddStranded(core.ledger, claimed, report);
+  return report;
 }
 
 Report Abort(Core& core, const absl::Status& cause) {
-  const bool own_process = getpid() == core.process;
-  if (own_process) core.turn.AnnounceAbort(cause);
-  const absl::Cleanup withdraw = [&] {
-    if (own_process) core.turn.WithdrawAbort();
-  };
-  Session session(core, "Abort", Session::kAbort);
-  if (!session.refusal().ok()) return Refused(session.refusal());
-  Report report = EndAll(session, Everything, cause);
-  if (const std::optional<Report> earlier = std::exchange(core.handed_to_abort, std::nullopt)) {
-    // What it stranded is in the remainder already.
-    std::vector<Report::Item> released = earlier->items;
-    std::erase_if(released, [](const auto& item) { return item.outcome == Report::kStranded; });
-    report.items.insert(report.items.begin(), released.begin(), released.end());
-    report.error.Update(earlier->error);
-  }
-  return report;
+  return Interrupting(core, "Abort", cause,
+                      [&](Session& session) { return EndAll(session, Everything, cause); });
+}
+
+void AbortUnasked(Core& core, const absl::Status& fault) {
+  Interrupting(core, "the watchdog", fault, [&](Session& session) {
+    AddReleased(TearDown(session, {.claimed = Claim(core, Everything), .forced = fault}),
+                core.untold);
+    return Report();
+  });
+}
+
+void JoinAtExit(Core& core) {
+  const absl::Status cause =
+      absl::AbortedError(absl::StrCat("rank ", core.info.rank, " is exiting"));
+  Interrupting(core, "the exit", cause, [&](Session& session) {
+    for (const auto& job : core.background) job->Wait(session.abort_deadline());
+    return Report();
+  });
 }
 
 void Close(Core& core, bool unwinding) {
   if (!unwinding) {
+    // In two steps, since peers may call Destroy first.
     Session session(core, "Destroy");
-    if (session.refusal().ok()) EndAll(session, Everything, absl::OkStatus());
+    if (session.refusal().ok() &&
+        TearDown(session, {.claimed = Claim(core, EndsWithDestroy)}).forced.ok()) {
+      EndAll(session, Everything, absl::OkStatus());
+    }
   }
   Abort(core,
         absl::AbortedError(absl::StrCat("the registry of rank ", core.info.rank, " was destroyed",

@@ -135,6 +135,19 @@ inline void SortAlike(Links& links) {
   std::ranges::sort(links, {}, [](const auto& link) { return link->spec.id; });
 }
 
+// The live links whose members all take part in calls over "all ranks", in the order of SortAlike.
+inline Links LinksOfAllRanks(const Core& core) {
+  Links links = Only<Link>(core.ledger.Live());
+  if (core.ranks.size() < core.info.size) {
+    std::erase_if(links, [&](const auto& link) {
+      return !std::ranges::all_of(link->spec.members.ToVector(),
+                                  [&](int rank) { return core.ranks.Contains(rank); });
+    });
+  }
+  SortAlike(links);
+  return links;
+}
+
 // The scope of the live layout, or null.
 inline std::shared_ptr<Scope> LayoutScope(const Core& core) {
   for (const auto& scope : Only<Scope>(core.ledger.Live())) {

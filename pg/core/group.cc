@@ -219,6 +219,7 @@ absl::StatusOr<std::optional<int64_t>> Group::AgreeOnReplay(std::optional<int64_
   internal::Session session(*core, "AgreeOnReplay", internal::Session::kAside,
                             core->options.collective_deadline);
   COHORT_RETURN_IF_ERROR(session.refusal());
+  session.EndWith(*state_);
   internal::Ballot ballot(core->info.rank);
   ballot.Max(size ? "size" : "eager", size.value_or(0));
   COHORT_ASSIGN_OR_RETURN(

@@ -188,11 +188,11 @@ absl::Status WarmUp(Core& core) {
   COHORT_RETURN_IF_ERROR(session.refusal());
   const std::shared_ptr<Meeting> meeting = session.Meet(core.ranks);
   COHORT_RETURN_IF_ERROR(session.Vote(meeting, OpeningBallot(session)).status());
-  Links links = Only<Link>(core.ledger.Live());
+  Links links = LinksOfAllRanks(core);
   std::erase_if(links, [](const auto& link) {
     return link->alone() || link->idle || link->spec.borrowed || link->sleep != Link::Sleep::kAwake;
   });
-  SortAlike(links);
+
   Links unmade = links;
   std::erase_if(unmade, [](const auto& link) { return link->communicator() != nullptr; });
   COHORT_RETURN_IF_ERROR(MakeCommunicators(session, meeting, unmade));

@@ -52,6 +52,7 @@ class Job {
   Job& operator=(const Job&) = delete;
 
   const std::string& what() const { return what_; }
+  bool is_this_thread() const { return thread_.get_id() == std::this_thread::get_id(); }
   bool done() const;
   bool Wait(absl::Time until) const;
   // Only once done.

@@ -73,6 +73,7 @@ absl::Status Build(Session& session, const std::shared_ptr<Meeting>& meeting, Pl
                           Establish(session, meeting, fresh, core.options.nvls.reserve));
 
   core.ranks = meeting->members();
+  core.untold = {};
   ++core.layouts_made;
   for (size_t i = 0; i < planned.links.size(); ++i) {
     planned.links[i]->lane = planned.plan.communicators[i].lane;

@@ -35,6 +35,10 @@ Report Destroy(Core& core);
 std::shared_future<Report> DestroyInBackground(Core& core);
 Report Release(Core& core, const Resources& resources);
 Report Abort(Core& core, const absl::Status& cause);
+// The same, but the next Destroy or Abort gives the report.
+void AbortUnasked(Core& core, const absl::Status& fault);
+// Winds up the running lifecycle call and background teardowns, before CUDA unloads.
+void JoinAtExit(Core& core);
 // The registry's own end.
 void Close(Core& core, bool unwinding);
 

@@ -51,7 +51,7 @@ class Symmetric : public Resource {
   Symmetric(const Core& core, std::string name, std::string site)
       : Resource(Stage::kMemory, "symmetric-memory", std::move(name), std::move(site)),
         gpu_(core.gpu),
-        streams_(core.options.streams),
+
         memory_(std::make_unique<nvls::SymmetricMemory>(core.gpu->device)) {}
 
   absl::Status Allocate(nvls::Peers& peers, size_t bytes, bool multicast) {
@@ -66,7 +66,7 @@ class Symmetric : public Resource {
 
   absl::Status Release(bool forced) override {
     // An abort skips the drain, and unmapping memory under a kernel would fault the whole context.
-    if (forced && bytes_ > 0) gpu_->Quiesce(streams_).IgnoreError();
+    if (forced && bytes_ > 0) gpu_->Quiesce().IgnoreError();
     const absl::Status status = memory_->Release();
     memory_.reset();
     gpu_.reset();
@@ -77,7 +77,7 @@ class Symmetric : public Resource {
 
  private:
   std::shared_ptr<Gpu> gpu_;
-  const std::vector<Stream> streams_;
+
   std::unique_ptr<nvls::SymmetricMemory> memory_;
   SymmetricBuffer::View view_ = {};
   std::atomic<size_t> bytes_ = 0;

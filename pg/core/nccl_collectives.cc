@@ -46,7 +46,7 @@ absl::Status NcclCommunicator::DoRun(const Operation& operation) {
 
 absl::Status NcclCommunicator::PrepareCapture(const Operation& operation) {
   if (operation.kind == Operation::kBarrier) return BarrierInCapture();
-  if (!connected() && !exposed()) {
+  if (!connected() && !exposed() && !(used() && operation.kind == Operation::kBatch)) {
     return absl::FailedPreconditionError(absl::StrCat(
         "\"", name(), "\" would have to connect inside a graph capture; call WarmUp before it"));
   }
@@ -115,7 +115,7 @@ absl::Status NcclCommunicator::AwaitQueuedWork() {
   for (Backoff backoff; !failed(); backoff.Pause()) {
     COHORT_ASSIGN_OR_RETURN(const bool done, QueuedWorkDone());
     if (done) return absl::OkStatus();
-    if (absl::Now() - *call_began() > deadline()) Fail(Overdue());
+    if (const absl::Status late = CheckInTime(); !late.ok()) Fail(late);
   }
   return failure();
 }

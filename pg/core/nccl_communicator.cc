@@ -15,8 +15,9 @@ constexpr std::string_view kBindPayload = "cohort/bind-failure";
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(int ordinal) {
+absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(int ordinal, std::vector<Stream> streams) {
   auto gpu = std::make_shared<Gpu>();
+  gpu->streams = std::move(streams);
   COHORT_ASSIGN_OR_RETURN(gpu->nccl, gpu::Nccl::Load());
   COHORT_ASSIGN_OR_RETURN(gpu->device, gpu::Device::Open(ordinal));
   COHORT_ASSIGN_OR_RETURN(gpu->captures, gpu::CaptureProbe::Create(gpu->device));
@@ -25,7 +26,7 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(int ordinal) {
   return gpu;
 }
 
-absl::Status Gpu::Quiesce(const std::vector<Stream>& streams) const {
+absl::Status Gpu::Quiesce() const {
   if (streams.empty()) return COHORT_CU(device->driver(), cuCtxSynchronize);
   for (Stream stream : streams) {
     COHORT_RETURN_IF_ERROR(COHORT_CU(device->driver(), cuStreamSynchronize, stream));
@@ -206,7 +207,14 @@ absl::StatusOr<bool> NcclCommunicator::QueuedWorkDone() {
 
 absl::Status NcclCommunicator::Check(absl::Time now) {
   const std::lock_guard lock(check_mutex_);
-  if (!checkable_ || failed()) return absl::OkStatus();
+  if (!checkable_) return absl::OkStatus();
+  // After a call that failed or gave up, a kernel may be left that only an abort can end.
+  const absl::Status fault = failed() ? failure() : FindFault(now);
+  checkable_ = fault.ok();
+  return fault;
+}
+
+absl::Status NcclCommunicator::FindFault(absl::Time now) {
   const absl::Duration limit = deadline();
   if (const std::optional<absl::Time> began = call_began(); began && now - *began > limit) {
     return Overdue();

@@ -18,13 +18,14 @@ namespace cohort::internal {
 struct Gpu {
   static constexpr size_t kBarrierWords = 1024;
 
-  static absl::StatusOr<std::shared_ptr<Gpu>> Open(int ordinal);
+  static absl::StatusOr<std::shared_ptr<Gpu>> Open(int ordinal, std::vector<Stream> streams);
 
-  // Waits for all work on the streams, or on the whole device if there are none.
-  absl::Status Quiesce(const std::vector<Stream>& streams) const;
+  // Waits for all work on the caller's streams, or on the whole device if none were named.
+  absl::Status Quiesce() const;
 
   std::shared_ptr<const gpu::Device> device;
   const gpu::Nccl* nccl = nullptr;
+  std::vector<Stream> streams;
   std::unique_ptr<gpu::CaptureProbe> captures;
   gpu::DeviceMemory barrier_words;  // What barriers reduce. Freeing memory would wait for the GPU.
   std::atomic<size_t> next_barrier_word = 0;
@@ -76,6 +77,7 @@ class NcclCommunicator : public Communicator {
   intptr_t native() const override { return reinterpret_cast<intptr_t>(handle()); }
   absl::StatusOr<bool> QueuedWorkDone() override;
 
+  absl::Status FindFault(absl::Time now);
   absl::Status PrepareCapture(const Operation& operation);
   absl::Status Enqueue(const Operation& operation);
   absl::Status EnqueueTransfers(const Operation& operation);

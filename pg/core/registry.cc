@@ -7,7 +7,6 @@
 #include "pg/core/errors.h"
 #include "pg/core/lifecycle.h"
 #include "pg/core/process.h"
-#include "pg/core/teardown.h"
 #include "pg/core/watchdog.h"
 
 namespace cohort {
@@ -22,8 +21,7 @@ class Registry::Impl {
   // Joins all threads, so that none calls CUDA while it unloads.
   void StopThreads() {
     if (watchdog) watchdog->Stop();
-    internal::Session session(*core, "the exit", internal::Session::kAbort);
-    if (session.refusal().ok()) internal::AwaitBackground(session).IgnoreError();
+    internal::JoinAtExit(*core);
   }
 
   bool Owns(const std::weak_ptr<Core>& other) const { return other.lock() == core; }

@@ -21,14 +21,20 @@ constexpr absl::Duration kLongestAbort = absl::Seconds(30);
 constexpr absl::Duration kShortestAbort = absl::Seconds(1);
 // Jobs wake a wait themselves; this is only how soon it notices a peer's alarm.
 constexpr absl::Duration kMailboxPeriod = absl::Milliseconds(5);
-// Long enough for the news that a rival meeting has ended to arrive.
-constexpr absl::Duration kRivalPatience = absl::Milliseconds(100);
+// Long enough for a message that is on its way to arrive.
+constexpr absl::Duration kPatience = absl::Milliseconds(100);
 
 constexpr std::string_view kSecondHandPayload = "cohort/second-hand";
 
 absl::Status SecondHand(absl::Status status) {
   status.SetPayload(kSecondHandPayload, absl::Cord());
   return status;
+}
+
+bool InHostCollective(const Core& core) {
+  return std::ranges::any_of(Only<Communicator>(core.ledger.Present()), [](const auto& one) {
+    return one->spec().backend == Backend::kHost && one->in_call();
+  });
 }
 
 bool Capturing(const Core& core) {
@@ -76,10 +82,13 @@ absl::Status Session::Admit(Kind kind) {
     if (!has_turn_) {
       // The call that has the turn may be inside a host collective, on its caller's own thread.
       for (const auto& communicator : Only<Communicator>(core_.ledger.Present())) {
-        communicator->Fail(core_.turn.interruption());
+        communicator->Fail(absl::AbortedError(
+            absl::StrCat("\"", communicator->name(), "\" was stopped by ", call_)));
       }
       has_turn_ = core_.turn.Take(abort_deadline(), /*abort=*/true);
     }
+    may_use_bootstrap_ = core_.bootstrap_thread_safe ||
+                         (std::this_thread::get_id() == core_.creator && !InHostCollective(core_));
   } else {
     has_turn_ = core_.turn.Take(deadline_, /*abort=*/false);
   }
@@ -108,12 +117,8 @@ absl::Time Session::abort_deadline() const {
 }
 
 absl::Status Session::interruption() const {
+  if (ends_with_ != nullptr) COHORT_RETURN_IF_ERROR(ends_with_->Usable());
   return kind_ == kAbort ? absl::OkStatus() : core_.turn.interruption();
-}
-
-bool Session::may_use_bootstrap() const {
-  return kind_ != kAbort || core_.bootstrap_thread_safe ||
-         std::this_thread::get_id() == core_.creator;
 }
 
 std::shared_ptr<Meeting> Session::Meet(const Members& members, std::string_view purpose) {
@@ -162,7 +167,7 @@ void Session::BreakDeadlock(Meeting& meeting) {
         meetings_, [&](const auto& one) { return one->key().channel == letter.key.channel; });
     if (ours || !meeting.members().Contains(letter.from)) continue;
     if (!rival_ || rival_->first != letter.key) rival_ = {letter.key, absl::Now()};
-    if (absl::Now() - rival_->second < kRivalPatience) return;
+    if (absl::Now() - rival_->second < kPatience) return;
     const absl::Status conflict = absl::InvalidArgumentError(absl::StrCat(
         "ranks disagree: the call is ", call_, " over ", RanksText(meeting.members()), " on rank ",
         core_.info.rank, " but ", letter.call, letter.call == call_ ? " over other ranks" : "",
@@ -189,8 +194,13 @@ absl::StatusOr<std::vector<Ballot>> Session::VoteIn(const Meetings& meetings, Ba
     meeting->StartVote(ballot.Encode());
   }
   const absl::Time summon_at = std::max(deadline_, absl::Now() + absl::Milliseconds(100));
+  absl::Time leave_at = absl::InfiniteFuture();
   for (Backoff backoff;; backoff.Pause()) {
     absl::Status broken = Step("");
+    // Peers that have this rank's ballot go on into calls that block until it joins them, so an
+    // interruption gives the result a moment to arrive.
+    if (!broken.ok()) leave_at = std::min(leave_at, absl::Now() + kPatience);
+    if (absl::Now() < leave_at) broken = absl::OkStatus();
     bool complete = true;
     for (const auto& meeting : meetings) {
       if (meeting->round_complete()) continue;

@@ -44,10 +44,14 @@ class Session {
   // Not OK once an Abort is waiting for this call to wind up.
   absl::Status interruption() const;
   // False in an Abort on a thread that MPI's thread level keeps from MPI.
-  bool may_use_bootstrap() const;
+  bool may_use_bootstrap() const { return may_use_bootstrap_; }
 
   std::shared_ptr<Meeting> Meet(const Members& members, std::string_view purpose = "");
   void Attend(const std::shared_ptr<Meeting>& meeting);
+  // From now on, what becomes of the meeting does not stop this call.
+  void Forget(const std::shared_ptr<Meeting>& meeting) { std::erase(meetings_, meeting); }
+  // Interrupts the call once the resource, which must outlive it, is released.
+  void EndWith(const Resource& resource) { ends_with_ = &resource; }
 
   // A ballot that names this call.
   Ballot NewBallot() const;
@@ -92,6 +96,8 @@ class Session {
   const absl::Time work_deadline_;
   std::optional<Recorder::Span> span_;
   bool has_turn_ = false;
+  bool may_use_bootstrap_ = true;
+  const Resource* ends_with_ = nullptr;
   absl::Status refusal_;
   Meetings meetings_;
   Jobs jobs_;

@@ -14,7 +14,7 @@ namespace {
 using Communicators = std::vector<std::shared_ptr<Communicator>>;
 
 Links LinksToSuspend(Core& core, absl::Span<const std::string> names) {
-  Links links = Only<Link>(core.ledger.Live());
+  Links links = LinksOfAllRanks(core);
   std::erase_if(links, [&](const auto& link) {
     const auto named = [&](const auto& group) {
       return std::ranges::count(names, group->name()) > 0;
@@ -24,7 +24,7 @@ Links LinksToSuspend(Core& core, absl::Span<const std::string> names) {
            !(names.empty() ||
              std::ranges::any_of(Only<GroupState>(core.ledger.UsersOf(*link)), named));
   });
-  SortAlike(links);
+
   return links;
 }
 
@@ -125,8 +125,8 @@ absl::Status Resume(Core& core) {
   COHORT_RETURN_IF_ERROR(session.refusal());
   const std::shared_ptr<Meeting> meeting = session.Meet(core.ranks);
   COHORT_RETURN_IF_ERROR(session.Vote(meeting, OpeningBallot(session)).status());
-  Links links = Only<Link>(core.ledger.Live());
-  SortAlike(links);
+  Links links = LinksOfAllRanks(core);
+
   Links released;
   Communicators suspended;
   for (const auto& link : links) {

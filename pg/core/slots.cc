@@ -199,7 +199,7 @@ absl::StatusOr<std::set<std::string>> ReserveSlots(Session& session,
 
     // Share out what is left evenly again.
     double left = pool->free;
-    if (found) {
+    if (all.MaxOf("probe") == static_cast<int>(nvls::BindFailure::kSlotsExhausted)) {
       const int held = WholeSlots(pool->held / pool->ranks * core.domain.size());
       core.slots.capacity = std::min<int64_t>(core.slots.capacity, *found + held);
       left = std::min(left, 1.0 * *found * pool->ranks / core.domain.size());

@@ -118,8 +118,8 @@ struct OpenedGpu {
   absl::Status nvls;
 };
 
-absl::Status OpenGpu(int ordinal, OpenedGpu& opened) {
-  COHORT_ASSIGN_OR_RETURN(opened.gpu, Gpu::Open(ordinal));
+absl::Status OpenGpu(int ordinal, const std::vector<Stream>& streams, OpenedGpu& opened) {
+  COHORT_ASSIGN_OR_RETURN(opened.gpu, Gpu::Open(ordinal, streams));
   const gpu::Device& device = *opened.gpu->device;
   char name[128] = {};
   CUuuid uuid = {};
@@ -164,7 +164,9 @@ absl::Status ChooseDevice(Session& session, Meeting& meeting, const Members& nod
   }
   const auto opened = std::make_shared<OpenedGpu>();
   COHORT_RETURN_IF_ERROR(
-      session.Run("opening the GPU", [ordinal, opened] { return OpenGpu(ordinal, *opened); }));
+      session.Run("opening the GPU", [ordinal, opened, streams = core.options.streams] {
+        return OpenGpu(ordinal, streams, *opened);
+      }));
   core.gpu = opened->gpu;
   core.info.device = ordinal;
   core.info.device_name = opened->name;

@@ -131,13 +131,13 @@ class Walk {
   void Free(absl::Time until) {
     for (const auto& communicator : Of(Stage::kCommunicator)) Start(communicator);
     Finish(Stage::kCommunicator, until, /*interruptible=*/true);
-    FreeMemory(until);
+    FreeMemory(until, /*interruptible=*/true);
   }
 
-  void FreeMemory(absl::Time until) {
+  void FreeMemory(absl::Time until, bool interruptible) {
     for (const auto& memory : Of(Stage::kMemory)) Start(memory);
     // Stuck communicators may have used up the time, and memory takes little.
-    Finish(Stage::kMemory, std::max(until, absl::Now() + absl::Milliseconds(50)), false);
+    Finish(Stage::kMemory, std::max(until, absl::Now() + absl::Milliseconds(50)), interruptible);
   }
 
   void EndNames() {
@@ -259,6 +259,10 @@ absl::Status GoInGoodOrder(Session& session, const Meetings& meetings, Walk& wal
     return resource->kind() == "symmetric-memory" || resource->kind() == "window";
   });
 
+  for (const auto& communicator : communicators) {
+    if (OnHost(*communicator)) communicator->Hurry(session.work_deadline());
+  }
+
   absl::Status status = Drain(session, used, memory_in_use);
   if (status.ok()) status = ReleaseDependents(session, walk);
   if (status.ok() && has_dependents) status = Drain(session, communicators);  // Callbacks' work.
@@ -312,18 +316,26 @@ void GoByForce(Session& session, const Meetings& meetings, Walk& walk) {
     return absl::Now() + std::min((until - absl::Now()) / 5, absl::Seconds(2));
   };
   const absl::Time in_order_until = share_of_time();
+  const Communicators communicators = Only<Communicator>(walk.left());
+  const auto fail = [&](Communicator& communicator) {
+    communicator.Fail(absl::AbortedError(
+        absl::StrCat("\"", communicator.name(), "\" was aborted: ", cause.message())));
+  };
+  // A callback may run on this very thread, or on one that must keep out of MPI.
+  for (const auto& communicator : communicators) {
+    if (!OnHost(*communicator)) continue;
+    session.may_use_bootstrap() ? communicator->Hurry(in_order_until) : fail(*communicator);
+  }
   for (const auto& dependent : walk.Of(Stage::kDependent)) {
+    // Kernels may be using registered memory until they are stopped.
+    if (dependent->kind() == "buffer" || dependent->kind() == "window") continue;
     if (!walk.Start(dependent, WhereFor(session, *dependent))->Wait(in_order_until)) break;
     walk.Settle(dependent);
   }
 
   // All at once: a kernel of one communicator may be queued behind a stuck kernel of another.
-  const Communicators communicators = Only<Communicator>(walk.left());
   const auto may_free = std::make_shared<Signal>();
-  for (const auto& communicator : communicators) {
-    communicator->Fail(absl::AbortedError(
-        absl::StrCat("\"", communicator->name(), "\" was aborted: ", cause.message())));
-  }
+  for (const auto& communicator : communicators) fail(*communicator);
   for (const auto& communicator : communicators) {
     AbortCommunicator(session, walk, communicator, may_free);
   }
@@ -333,7 +345,7 @@ void GoByForce(Session& session, const Meetings& meetings, Walk& walk) {
   }
   may_free->Notify();
   walk.Finish(Stage::kCommunicator, until, /*interruptible=*/false);
-  walk.FreeMemory(until);
+  walk.FreeMemory(until, /*interruptible=*/false);
   session.SetAsideStuckJobs(std::min(until, absl::Now() + absl::Milliseconds(200)));
 }
 
@@ -348,7 +360,9 @@ void Begin(Session& session, const Teardown& teardown, Walk& walk) {
   absl::Status& forced = walk.report().forced;
   forced = teardown.forced;
   if (forced.ok()) {
-    forced = GoInGoodOrder(session, WithFarewells(teardown.meetings, walk.left()), walk);
+    const Meetings meetings = WithFarewells(teardown.meetings, walk.left());
+    forced = GoInGoodOrder(session, meetings, walk);
+    for (const auto& meeting : meetings) session.Forget(meeting);
   }
   if (forced.ok()) {
     for (const auto& communicator : Only<Communicator>(walk.left())) {
@@ -364,7 +378,7 @@ void Begin(Session& session, const Teardown& teardown, Walk& walk) {
       [&](const Resource& resource) { return everything || AnyOf(teardown.kept)(resource); }));
   GoByForce(session, WithFarewells(teardown.meetings, walk.left()), walk);
   walk.EndNames();
-  if (everything) core.handed_to_abort = walk.report();
+  if (everything) AddReleased(walk.report(), core.untold);
 }
 
 absl::Time FreeingDeadline(const Session& session) {
@@ -405,9 +419,8 @@ absl::Status Drain(Session& session,
     }));
   }
   if (whole_device || std::ranges::any_of(communicators, &Communicator::HasUnseenWork)) {
-    jobs.push_back(session.Start(
-        "waiting for the GPU",
-        [gpu = core.gpu, streams = core.options.streams] { return gpu->Quiesce(streams); }));
+    jobs.push_back(
+        session.Start("waiting for the GPU", [gpu = core.gpu] { return gpu->Quiesce(); }));
   }
   const absl::Status status = session.Await(jobs);
   *given_up = true;
@@ -436,12 +449,14 @@ absl::Status AbortAll(Session& session, const absl::Status& cause) {
 
 std::shared_future<Report> TearDownInBackground(Session& session, Teardown teardown) {
   Core& core = session.core();
-  const auto walk = std::make_shared<Walk>(core, session.call(), std::move(teardown.claimed));
+  const auto walk = std::make_shared<Walk>(core, session.call(), teardown.claimed);
   Begin(session, teardown, *walk);
   walk->EndNames();
   const auto promise = std::make_shared<std::promise<Report>>();
-  const auto finish = [walk, promise, began = session.began(), until = FreeingDeadline(session)] {
+  const auto finish = [walk, promise, &core, listed = std::move(teardown.claimed),
+                       began = session.began(), until = FreeingDeadline(session)] {
     walk->Free(until);
+    AddStranded(core.ledger, listed, walk->report());  // The walk keeps the core alive.
     walk->report().elapsed = absl::Now() - began;
     promise->set_value(std::move(walk->report()));
     return absl::OkStatus();
@@ -460,6 +475,20 @@ absl::Status AwaitBackground(Session& session, size_t most) {
     std::erase_if(background, [](const auto& job) { return job->done(); });
     return background.size() <= most;
   });
+}
+
+void AddReleased(const Report& from, Report& to) {
+  std::ranges::copy_if(from.items, std::back_inserter(to.items), [](const Report::Item& item) {
+    return item.outcome == Report::kReleased || item.outcome == Report::kAborted;
+  });
+  to.forced.Update(from.forced);
+  to.error.Update(from.error);
+}
+
+void AddStranded(Ledger& ledger, const Resources& listed, Report& report) {
+  for (Report::Item& item : ledger.Remainder(listed)) {
+    if (item.outcome == Report::kStranded) report.items.push_back(std::move(item));
+  }
 }
 
 void AddRemainder(Session& session, const Resources& listed, Report& report) {

@@ -44,7 +44,12 @@ std::shared_future<Report> TearDownInBackground(Session& session, Teardown teard
 // Waits until at most `most` background teardowns are unfinished.
 absl::Status AwaitBackground(Session& session, size_t most = 0);
 
+// Adds what was released, and why, to another report. What is stranded is in the ledger still.
+void AddReleased(const Report& from, Report& to);
+
 // Adds to a report what else the ledger holds, so that nothing stranded goes unmentioned.
 void AddRemainder(Session& session, const Resources& listed, Report& report);
+// The same, but for what is in good use.
+void AddStranded(Ledger& ledger, const Resources& listed, Report& report);
 
 }  // namespace cohort::internal

@@ -16,7 +16,7 @@ void Patrol(Core& core) {
     if (fault.ok() || !communicator->live()) continue;
     communicator->Fail(fault);
     if (core.options.on_fault == nullptr) {
-      Abort(core, fault);
+      AbortUnasked(core, fault);
       return;
     }
     CatchingExceptions([&] {
@@ -49,7 +49,7 @@ absl::Status Watchdog::started() const { return job_.done() ? job_.status() : ab
 
 void Watchdog::Stop() {
   stop_->Notify();
-  job_.Wait(absl::Now() + patience_);
+  if (!job_.is_this_thread()) job_.Wait(absl::Now() + patience_);  // A handler may call exit.
 }
 
 }  // namespace cohort::internal

@@ -1,4 +1,6 @@
-cc_library(
+load("//third_party:unity.bzl", "unity_library")
+
+unity_library(
     name = "mpi",
     srcs = [
         "bootstrap.cc",
@@ -6,6 +8,8 @@ cc_library(
         "elements.h",
         "host_communicator.cc",
         "host_communicator.h",
+        "quarantine.cc",
+        "quarantine.h",
     ],
     visibility = ["//pg:__pkg__"],
     deps = [

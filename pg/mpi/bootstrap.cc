@@ -1,32 +1,117 @@
+#include <algorithm>
 #include <list>
+#include <utility>
 
 #include "pg/core/errors.h"
 #include "pg/core/transport.h"
 #include "pg/mpi.h"
 #include "pg/mpi/host_communicator.h"
+#include "pg/mpi/quarantine.h"
 
 namespace cohort {
 namespace internal {
 namespace {
 
 constexpr int kTag = 0;
-// How long the last messages, such as word of an abort, get to leave.
+// How long a transport's end waits for the other ranks' before it leaves the rest to a later sweep.
 constexpr absl::Duration kLinger = absl::Milliseconds(200);
 
 // Nonblocking point-to-point messages on a duplicate of the caller's communicator. A receive is
 // posted only for a message that has been seen, so none is left waiting by a timeout.
+class Line {
+ public:
+  explicit Line(MPI_Comm comm) : comm_(comm) {}
+
+  const MPI_Comm& comm() const { return comm_; }
+
+  // A synchronous send is done only once it has been received, which is what TryClose needs.
+  absl::Status Post(int to, std::string bytes) {
+    Parcel& parcel = outgoing_.emplace_back(Parcel{{to, std::move(bytes)}});
+    return COHORT_MPI(MPI_Issend, parcel.message.bytes.data(),
+                      static_cast<int>(parcel.message.bytes.size()), MPI_BYTE, to, kTag, comm_,
+                      &parcel.request);
+  }
+
+  absl::StatusOr<std::optional<Transport::Message>> Poll() {
+    // A send that failed, to a dead rank say, is as finished as one that worked.
+    outgoing_.remove_if([](Parcel& parcel) { return Done(parcel.request).value_or(true); });
+    // A probe that finds nothing may have brought a message in, so it takes two to be sure.
+    for (int misses = 0; misses < 2;) {
+      int found = 0;
+      MPI_Message match = MPI_MESSAGE_NULL;
+      MPI_Status status;
+      COHORT_RETURN_IF_ERROR(
+          COHORT_MPI(MPI_Improbe, MPI_ANY_SOURCE, kTag, comm_, &found, &match, &status));
+      misses += 1 - found;
+      if (found == 0) continue;
+      int bytes = 0;
+      COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Get_count, &status, MPI_BYTE, &bytes));
+      Parcel& parcel =
+          incoming_.emplace_back(Parcel{{status.MPI_SOURCE, std::string(bytes, '\0')}});
+      COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Imrecv, parcel.message.bytes.data(), bytes, MPI_BYTE,
+                                        &match, &parcel.request));
+    }
+    // A sender that froze halfway through a message holds up its own later ones, and no others.
+    std::vector<int> held_up;
+    for (auto parcel = incoming_.begin(); parcel != incoming_.end(); ++parcel) {
+      if (std::ranges::count(held_up, parcel->message.from) > 0) continue;
+      if (Done(parcel->request).value_or(false)) {
+        Transport::Message message = std::move(parcel->message);
+        incoming_.erase(parcel);
+        return message;
+      }
+      held_up.push_back(parcel->message.from);
+    }
+    return std::nullopt;
+  }
+
+  // Each rank enters a barrier once all its messages have been received, and keeps receiving. When
+  // the barrier ends, nothing is on its way anywhere.
+  bool TryClose() {
+    if (comm_ == MPI_COMM_NULL) return true;
+    while (Poll().value_or(std::nullopt)) {
+    }
+    if (!outgoing_.empty()) return false;
+    if (!std::exchange(in_barrier_, true)) MPI_Ibarrier(comm_, &barrier_);
+    if (!Done(barrier_).value_or(false) || !incoming_.empty()) return false;
+    MPI_Comm_free(&comm_);
+    return true;
+  }
+
+  static absl::StatusOr<bool> Done(MPI_Request& request) {
+    int done = 0;
+    COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Test, &request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  }
+
+ private:
+  struct Parcel {
+    Transport::Message message;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  MPI_Comm comm_;
+  std::list<Parcel> outgoing_;
+  std::list<Parcel> incoming_;
+  bool in_barrier_ = false;
+  MPI_Request barrier_ = MPI_REQUEST_NULL;
+};
+
 class MpiTransport : public Transport {
  public:
   explicit MpiTransport(MPI_Comm source) : source_(source) {}
 
   ~MpiTransport() override {
-    if (comm_ == nullptr || !MpiRunning().ok()) return;
+    if (line_ == nullptr || !MpiRunning().ok()) return;
+    // A thread that is stuck making a sub-communicator still uses it.
+    if (line_.use_count() > 1) {
+      KeepForMpi(line_);
+      return;
+    }
     const absl::Time until = absl::Now() + kLinger;
-    for (Backoff backoff; Poll().ok() && !outgoing_.empty() && absl::Now() < until;)
-      backoff.Pause();
-    if (outgoing_.empty() && incoming_.empty()) return;
-    outgoing_.splice(outgoing_.end(), incoming_);
-    KeepForMpi(std::make_shared<std::list<Parcel>>(std::move(outgoing_)));
+    for (Backoff backoff; !line_->TryClose() && absl::Now() < until;) backoff.Pause();
+    Quarantine([line = line_] { return line->TryClose(); });
+    SweepQuarantine();
   }
 
   absl::Status Connect(absl::Time deadline) override {
@@ -48,20 +133,17 @@ class MpiTransport : public Transport {
     const auto duplicate = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
     MPI_Request request = MPI_REQUEST_NULL;
     COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Comm_idup, source_, duplicate.get(), &request));
-    Backoff backoff;
-    for (int done = 0; done == 0; backoff.Pause()) {
-      COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Test, &request, &done, MPI_STATUS_IGNORE));
-      if (done != 0 || absl::Now() < deadline) continue;
+    for (Backoff backoff;; backoff.Pause()) {
+      COHORT_ASSIGN_OR_RETURN(const bool done, Line::Done(request));
+      if (done) break;
+      if (absl::Now() < deadline) continue;
       KeepForMpi(duplicate);
       return absl::DeadlineExceededError(
           "Create timed out duplicating the MPI communicator, which does not tell who is missing; "
           "call it on all of the communicator's ranks, or raise the deadline");
     }
-    comm_.reset(new MPI_Comm(*duplicate), [](MPI_Comm* comm) {
-      if (MpiRunning().ok()) MPI_Comm_free(comm);
-      delete comm;
-    });
-    return COHORT_MPI(MPI_Comm_set_errhandler, *comm_, MPI_ERRORS_RETURN);
+    line_ = std::make_shared<Line>(*duplicate);
+    return COHORT_MPI(MPI_Comm_set_errhandler, line_->comm(), MPI_ERRORS_RETURN);
   }
 
   int rank() const override { return rank_; }
@@ -71,68 +153,24 @@ class MpiTransport : public Transport {
   bool has_host_backend() const override { return true; }
 
   std::shared_ptr<Communicator> NewHostCommunicator(const CommunicatorSpec& spec) override {
-    return internal::NewHostCommunicator(spec, comm_);
+    return internal::NewHostCommunicator(spec, {line_, &line_->comm()});
   }
 
   absl::Status Post(int to, std::string bytes) override {
-    Parcel& parcel = outgoing_.emplace_back(Parcel{{to, std::move(bytes)}});
-    return COHORT_MPI(MPI_Isend, parcel.message.bytes.data(),
-                      static_cast<int>(parcel.message.bytes.size()), MPI_BYTE, to, kTag, *comm_,
-                      &parcel.request);
+    return line_->Post(to, std::move(bytes));
   }
 
   absl::StatusOr<std::optional<Message>> Poll() override {
-    // A send that failed, to a dead rank say, is as finished as one that worked.
-    outgoing_.remove_if([](Parcel& parcel) { return Done(parcel).value_or(true); });
-    // A probe that finds nothing may have brought a message in, so it takes two to be sure.
-    for (int misses = 0; misses < 2;) {
-      int found = 0;
-      MPI_Message match = MPI_MESSAGE_NULL;
-      MPI_Status status;
-      COHORT_RETURN_IF_ERROR(
-          COHORT_MPI(MPI_Improbe, MPI_ANY_SOURCE, kTag, *comm_, &found, &match, &status));
-      misses += 1 - found;
-      if (found == 0) continue;
-      int bytes = 0;
-      COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Get_count, &status, MPI_BYTE, &bytes));
-      Parcel& parcel =
-          incoming_.emplace_back(Parcel{{status.MPI_SOURCE, std::string(bytes, '\0')}});
-      COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Imrecv, parcel.message.bytes.data(), bytes, MPI_BYTE,
-                                        &match, &parcel.request));
-    }
-    // A sender that froze halfway through a message holds up its own later ones, and no others.
-    std::vector<int> held_up;
-    for (auto parcel = incoming_.begin(); parcel != incoming_.end(); ++parcel) {
-      if (std::ranges::count(held_up, parcel->message.from) > 0) continue;
-      if (Done(*parcel).value_or(false)) {
-        Message message = std::move(parcel->message);
-        incoming_.erase(parcel);
-        return message;
-      }
-      held_up.push_back(parcel->message.from);
-    }
-    return std::nullopt;
+    SweepQuarantine();
+    return line_->Poll();
   }
 
  private:
-  struct Parcel {
-    Message message;
-    MPI_Request request = MPI_REQUEST_NULL;
-  };
-
-  static absl::StatusOr<bool> Done(Parcel& parcel) {
-    int done = 0;
-    COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Test, &parcel.request, &done, MPI_STATUS_IGNORE));
-    return done != 0;
-  }
-
   const MPI_Comm source_;
-  std::shared_ptr<MPI_Comm> comm_;
+  std::shared_ptr<Line> line_;
   int rank_ = 0;
   int size_ = 0;
   bool thread_safe_ = false;
-  std::list<Parcel> outgoing_;
-  std::list<Parcel> incoming_;
 };
 
 }  // namespace

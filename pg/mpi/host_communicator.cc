@@ -5,9 +5,9 @@
 #include <cstring>
 #include <new>
 
-#include "absl/base/no_destructor.h"
 #include "pg/core/errors.h"
 #include "pg/mpi/elements.h"
+#include "pg/mpi/quarantine.h"
 
 namespace cohort::internal {
 namespace {
@@ -54,12 +54,16 @@ class HostCommunicator : public Communicator {
   HostCommunicator(CommunicatorSpec spec, std::shared_ptr<const MPI_Comm> parent)
       : Communicator(std::move(spec)), parent_(std::move(parent)) {}
 
-  absl::Status Release(bool /*forced*/) override {
+  absl::Status Release(bool forced) override {
     const std::lock_guard lock(call_mutex_);
     absl::Status status;
     // MPI_Finalize has freed it, if that came first.
     if (comm_ != MPI_COMM_NULL && !spec().borrowed && MpiRunning().ok()) {
-      status = COHORT_MPI(MPI_Comm_free, &comm_);
+      if (!forced) {
+        status = COHORT_MPI(MPI_Comm_free, &comm_);
+      } else if (!request_stranded_) {
+        FreeWhenAllHaveLeft(comm_);
+      }
     }
     comm_ = MPI_COMM_NULL;
     parent_.reset();
@@ -71,8 +75,8 @@ class HostCommunicator : public Communicator {
   std::optional<std::pair<std::string, std::string>> Residue() const override {
     if (!request_stranded_) return std::nullopt;
     return {{"mpi-request",
-             "MPI cannot cancel an operation that was given up on, so it and its buffers stay "
-             "until the process ends"}};
+             "MPI cannot cancel an operation that was given up on, so it stays, with its buffers "
+             "and its communicator, until the process ends"}};
   }
 
  private:
@@ -139,7 +143,7 @@ class HostCommunicator : public Communicator {
       COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Testall, static_cast<int>(flight.requests.size()),
                                         flight.requests.data(), &done, MPI_STATUSES_IGNORE));
       if (done != 0) return absl::OkStatus();
-      if (absl::Now() - *call_began() > deadline()) return Overdue();
+      COHORT_RETURN_IF_ERROR(CheckInTime());
     }
     return failure();
   }
@@ -262,12 +266,6 @@ absl::Status MpiRunning() {
   return absl::FailedPreconditionError(
       finalized != 0 ? "MPI has been finalized; destroy the registry before MPI_Finalize"
                      : "MPI is not initialized; call MPI_Init_thread first");
-}
-
-void KeepForMpi(std::shared_ptr<void> memory) {
-  static absl::NoDestructor<std::pair<std::mutex, std::vector<std::shared_ptr<void>>>> kept;
-  const std::lock_guard lock(kept->first);
-  kept->second.push_back(std::move(memory));
 }
 
 std::shared_ptr<Communicator> NewHostCommunicator(CommunicatorSpec spec,

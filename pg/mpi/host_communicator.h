@@ -15,10 +15,6 @@ absl::Status CheckMpi(int result, const char* function);
 // OK between MPI_Init and MPI_Finalize.
 absl::Status MpiRunning();
 
-// Keeps memory for the life of the process, because an MPI operation that could not be cancelled
-// may still use it.
-void KeepForMpi(std::shared_ptr<void> memory);
-
 // A sub-communicator of `parent`, whose ranks are the registry's.
 std::shared_ptr<Communicator> NewHostCommunicator(CommunicatorSpec spec,
                                                   std::shared_ptr<const MPI_Comm> parent);

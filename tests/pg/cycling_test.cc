@@ -127,6 +127,23 @@ TEST_F(Anywhere, ALazyGroupCostsNothingAndItsFirstUseInvolvesItsMembersAlone) {
   EXPECT_EQ(Released(report), Rank() < 2 ? 1 : 0);
 }
 
+TEST_F(Simulated, WarmUpCoversGroupsThatSomeMembersHaveUsedAndNoneBeyondTheLayout) {
+  START(4);
+  ASSERT_OK_AND_ASSIGN(const Group world, registry_->Default());
+  if (Rank() < 3) {
+    ASSERT_OK(registry_->Initialize({.pp = 3}, Members::Range(0, 3)));
+    if (Rank() < 2) {
+      EXPECT_OK(Find(kPipeline).Batch(
+          {{Rank() == 0 ? Transfer::kSend : Transfer::kReceive, in(), 1, kInt8, 1 - Rank()}},
+          stream()));
+    }
+    EXPECT_OK(registry_->WarmUp());
+    EXPECT_OK(registry_->Suspend(Registry::kReleaseCommunicators));
+    EXPECT_CLEAN(registry_->Destroy());
+  }
+  EXPECT_TRUE(Sums(world));
+}
+
 // These run on NCCL versions with and without its own suspend.
 class Sleep : public RegistryTest {
  protected:

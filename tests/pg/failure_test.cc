@@ -308,8 +308,34 @@ TEST_F(OnNccl, TheWatchdogAbortsAnOverdueCollective) {
       EXPECT_TRUE(Mentions(registry_->Dump(), {"\"collectives\": ", "not done within"}));
     }
     Meet();
-    EXPECT_TRUE(registry_->Destroy().clean());
+    const Report report = registry_->Destroy();
+    EXPECT_TRUE(report.clean()) << report.ToString();
+    EXPECT_FALSE(report.forced.ok());
+    EXPECT_EQ(report.Count("communicator", Report::kAborted), 1);
   }
+}
+
+TEST_F(OnNccl, AnOverdueBarrierLeavesNoKernelBehind) {
+  START(2, {.collective_deadline = absl::Seconds(1)});
+  ASSERT_OK_AND_ASSIGN(const Group pair, registry_->NewGroup({0, 1}));
+  EXPECT_TRUE(Sums(pair));
+  if (Rank() == 0) {
+    EXPECT_TRUE(Fails(pair.Barrier(stream()), {"DEADLINE_EXCEEDED", "barrier"}));
+    EXPECT_OK(COHORT_CU(driver(), cuStreamSynchronize, stream()));
+  }
+  Meet();
+}
+
+TEST_F(Anywhere, AbortFreesAThreadThatWaitsToAgreeOnReplay) {
+  START(2);
+  ASSERT_OK_AND_ASSIGN(const Group pair, registry_->NewGroup({0, 1}));
+  if (Rank() == 0) {
+    auto waiting = std::async([&] { return pair.AgreeOnReplay(1).status(); });
+    EXPECT_EQ(waiting.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+    registry_->Abort();
+    EXPECT_FALSE(absl::IsDeadlineExceeded(waiting.get()));
+  }
+  Meet();
 }
 
 TEST_F(Simulated, TheWatchdogTellsTheHandlerOnceAndDestroyAborts) {
@@ -345,10 +371,27 @@ TEST_F(Anywhere, AHostCollectiveThatTimesOutLeavesTheCallersBufferAlone) {
     EXPECT_OK(pair.Send(&late, 1, kInt32, 0));
   }
   Meet();
-  const Report report = registry_->Destroy();
+  const Report report = registry_->Release({pair});
   EXPECT_EQ(value, 1);
   EXPECT_EQ(report.Count("mpi-request", Report::kStranded), Rank() == 0 ? 1 : 0);
   EXPECT_EQ(report.clean(), Rank() == 1);
+}
+
+// Open MPI would give them to the next communicator, which gets the freed one's context.
+TEST_F(Anywhere, LateMessagesNeverReachALaterRegistryOrGroup) {
+  START(2);
+  for (int cycle = 0; cycle < 20; ++cycle) {
+    ASSERT_OK_AND_ASSIGN(const Group pair, registry_->NewGroup({0, 1}, {.cpu = true}));
+    int value = cycle;
+    EXPECT_OK(pair.Broadcast(&value, 1, kInt32, 1));
+    EXPECT_EQ(value, cycle);
+    if (Rank() == 1) {
+      absl::SleepFor(absl::Milliseconds(2));
+      EXPECT_OK(pair.Broadcast(&(value = -1), 1, kInt32, 1));
+    }
+    registry_->Abort();
+    if (cycle % 2 == 0) Restart({});
+  }
 }
 
 using Funneled = RegistryTest;

@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <string>
@@ -62,6 +63,7 @@ Platform platform() {
 
 int main(int argc, char** argv) {
   namespace test = cohort::test;
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // So that a hang shows where it is.
   const bool funneled = test::Environment("COHORT_TEST_MPI_THREADS") == "funneled";
   int provided = 0;
   MPI_Init_thread(&argc, &argv, funneled ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE, &provided);

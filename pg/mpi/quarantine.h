@@ -1,0 +1,27 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <functional>
+#include <memory>
+
+// MPI reuses a freed communicator's context for the next one, and Open MPI then hands that one any
+// message still on its way to the old. So a communicator is freed only once nothing more can
+// arrive, and until then it waits here. Like MPI's contexts, the list belongs to the whole process.
+namespace cohort::internal {
+
+// `try_free` must not wait. It is called now, and by each later sweep until it returns true.
+void Quarantine(std::function<bool()> try_free);
+
+// Call it only on a thread that may call MPI. Cheap when there is nothing to do.
+void SweepQuarantine();
+
+// Frees a communicator once every member has come here too, which each tells the others after its
+// last message. A member that is lost or still has an operation pending leaves it waiting for good.
+void FreeWhenAllHaveLeft(MPI_Comm comm);
+
+// Keeps memory for the life of the process, because an MPI operation that could not be cancelled
+// may still use it.
+void KeepForMpi(std::shared_ptr<void> memory);
+
+}  // namespace cohort::internal
