@@ -43,6 +43,11 @@ cc_library(
 )
 
 cc_library(
+    name = "nccl_settings",
+    hdrs = ["nccl_settings.h"],
+)
+
+cc_library(
     name = "device",
     srcs = ["device.cc"],
     hdrs = ["device.h"],

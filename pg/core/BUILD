@@ -128,6 +128,7 @@ unity_library(
     deps = [
         ":nccl_communicator",
         ":rounds",
+        "//gpu:nccl_settings",
         "//gpu:staging",
         "//nvls:budget",
         "//nvls:symmetric",

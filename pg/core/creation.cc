@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_join.h"
+#include "gpu/nccl_settings.h"
 #include "pg/core/errors.h"
 #include "pg/core/nccl_communicator.h"
 #include "pg/core/process.h"
@@ -15,18 +16,6 @@ namespace cohort::internal {
 namespace {
 
 using Communicators = std::vector<std::shared_ptr<Communicator>>;
-
-// NCCL compares none of these, and ranks that differ in one may hang or corrupt data.
-constexpr const char* kSharedSettings[] = {
-    "NCCL_ALGO",           "NCCL_PROTO",
-    "NCCL_BUFFSIZE",       "NCCL_NVLS_CHUNKSIZE",
-    "NCCL_NVLS_NCHANNELS", "NCCL_MIN_CTAS",
-    "NCCL_MAX_CTAS",       "NCCL_RUNTIME_CONNECT",
-    "NCCL_CUMEM_ENABLE",   "NCCL_WIN_ENABLE",
-    "NCCL_WIN_STRIDE",     "NCCL_LOCAL_REGISTER",
-    "NCCL_GRAPH_REGISTER", "NCCL_MNNVL_ENABLE",
-    "NCCL_OOB_NET_ENABLE", "NCCL_COMM_SPLIT_SHARE_RESOURCES",
-    "NCCL_COMM_BLOCKING",  "NCCL_COMM_SHRINK_SHARE_RESOURCES"};
 
 // One id's listener serves this many ranks at most, once a group is large.
 constexpr int kRanksForEachId = 128;
@@ -157,7 +146,7 @@ bool PrepareRetry(Session& session, const Links& links, const absl::Status& verd
 Ballot OpeningBallot(const Session& session) {
   Ballot ballot = session.NewBallot();
   if (session.core().info.backend != Backend::kNccl) return ballot;
-  for (const char* name : kSharedSettings) {
+  for (const char* name : gpu::kSharedSettings) {
     if (const char* value = std::getenv(name)) ballot.Require(name, value);
   }
   if (std::getenv("NCCL_COMM_ID") != nullptr) {

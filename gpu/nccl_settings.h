@@ -1,0 +1,32 @@
+#pragma once
+
+// What Cohort knows of NCCL's environment variables.
+namespace cohort::gpu {
+
+// NCCL compares none of these, and ranks that differ in one may hang or corrupt data.
+inline constexpr const char* kSharedSettings[] = {
+    "NCCL_ALGO",           "NCCL_PROTO",
+    "NCCL_BUFFSIZE",       "NCCL_NVLS_CHUNKSIZE",
+    "NCCL_NVLS_NCHANNELS", "NCCL_MIN_CTAS",
+    "NCCL_MAX_CTAS",       "NCCL_RUNTIME_CONNECT",
+    "NCCL_CUMEM_ENABLE",   "NCCL_WIN_ENABLE",
+    "NCCL_WIN_STRIDE",     "NCCL_LOCAL_REGISTER",
+    "NCCL_GRAPH_REGISTER", "NCCL_MNNVL_ENABLE",
+    "NCCL_OOB_NET_ENABLE", "NCCL_COMM_SPLIT_SHARE_RESOURCES",
+    "NCCL_COMM_BLOCKING",  "NCCL_COMM_SHRINK_SHARE_RESOURCES"};
+
+// A variable that NCCL obeys whatever a communicator's config says.
+struct OverridingSetting {
+  const char* name;
+  const char* option;  // The option of Cohort's that then has no effect.
+};
+
+inline constexpr OverridingSetting kOverridingSettings[] = {
+    {"NCCL_COMM_BLOCKING", "Options::nonblocking"},
+    {"NCCL_MIN_CTAS", "GroupOptions::min_ctas"},
+    {"NCCL_MAX_CTAS", "GroupOptions::max_ctas"},
+    {"NCCL_CGA_CLUSTER_SIZE", "GroupOptions::cga_cluster_size"},
+    {"NCCL_NET", "GroupOptions::net_name"},
+    {"NCCL_COLLNET_ENABLE", "GroupOptions::sharp"}};
+
+}  // namespace cohort::gpu
