@@ -75,3 +75,20 @@ cc_binary(
     name = "cohort-bench",
     deps = ["//tools/bench:main"],
 )
+
+cc_binary(
+    name = "cohort-doctor",
+    srcs = glob(["doctor/*"]),
+    deps = [
+        ":cli",
+        ":mpi_job",
+        "//gpu:device",
+        "//gpu:nccl",
+        "//gpu:nccl_settings",
+        "//nvls:capability",
+        "//nvls:witness",
+        "//pg:mpi",
+        "//topology:plan",
+        "@cohort_deps//:json",
+    ],
+)

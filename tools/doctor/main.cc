@@ -1,0 +1,202 @@
+// cohort-doctor: says why a job will not start, or why it is stuck. See docs/doctor.md.
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "gpu/status_macros.h"
+#include "tools/doctor/checkup.h"
+#include "tools/doctor/dumps.h"
+#include "tools/doctor/explain.h"
+#include "tools/layout_flags.h"
+#include "tools/output.h"
+#include "topology/names.h"
+#include "topology/version.h"
+
+namespace cohort::tools::doctor {
+namespace {
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kSeverities[] = {"error", "warning", "note"};
+// A stuck job of thousands of ranks has about as many waits. JSON has them all.
+constexpr size_t kMostFindingsShown = 20;
+constexpr size_t kMostValuesShown = 4;
+
+// So that a name or a message can neither drive the terminal nor pass for a line of the report.
+std::string Line(std::string_view text, size_t indent) {
+  return Wrap(EscapeTerminal(absl::StrReplaceAll(text, {{"\n", " "}, {"\t", " "}})), indent);
+}
+
+std::string Text(const Diagnosis& diagnosis) {
+  constexpr size_t kValueColumn = 28;
+  std::string text;
+  for (const auto& [name, holders] : diagnosis.facts) {
+    std::vector<std::string> values;
+    for (const auto& [value, ranks] : holders) {
+      if (values.size() == kMostValuesShown) {
+        values.push_back(absl::StrCat("and ", holders.size() - values.size(), " more"));
+        break;
+      }
+      const bool all = std::ssize(ranks) == diagnosis.ranks;
+      values.push_back(all ? value : absl::StrCat(value, " (", RanksText(ranks), ")"));
+    }
+    std::string label = EscapeTerminal(name);
+    label.resize(std::max(kValueColumn, label.size() + 2), ' ');
+    absl::StrAppend(&text, label, Line(absl::StrJoin(values, "; "), label.size()));
+  }
+  size_t counts[std::size(kSeverities)] = {};
+  size_t seen = 0;
+  for (const Finding& finding : diagnosis.findings) {
+    ++counts[finding.severity];
+    if (++seen > kMostFindingsShown) continue;
+    absl::StrAppend(&text, "\n", kSeverities[finding.severity], " [", finding.id, "] ",
+                    RanksText(finding.ranks), "\n  ", Line(finding.what, 2), "  ",
+                    Line("What to do: " + finding.advice, 2));
+  }
+  if (seen > kMostFindingsShown) {
+    absl::StrAppend(&text, "\n", seen - kMostFindingsShown, " more; --json lists them all\n");
+  }
+  return absl::StrCat(text, "\n", diagnosis.ranks, " rank(s): ", counts[Finding::kError],
+                      " error(s), ", counts[Finding::kWarning], " warning(s), ",
+                      counts[Finding::kNote], " note(s)\n");
+}
+
+std::string Json(const Diagnosis& diagnosis, std::string_view kind) {
+  const auto list = [](const Ranks& ranks) { return "[" + absl::StrJoin(ranks, ", ") + "]"; };
+  std::vector<std::string> facts;
+  for (const auto& [name, holders] : diagnosis.facts) {
+    std::vector<std::string> values;
+    for (const auto& [value, ranks] : holders) {
+      values.push_back(
+          absl::StrCat(R"({"value": )", QuoteJson(value), R"(, "ranks": )", list(ranks), "}"));
+    }
+    facts.push_back(absl::StrCat("\n  ", QuoteJson(name), ": [", absl::StrJoin(values, ", "), "]"));
+  }
+  std::vector<std::string> findings;
+  for (const Finding& finding : diagnosis.findings) {
+    findings.push_back(absl::StrCat(
+        "\n  {\"id\": ", QuoteJson(finding.id), ", \"severity\": ",
+        QuoteJson(kSeverities[finding.severity]), ", \"ranks\": ", list(finding.ranks),
+        ", \"group\": ", finding.group.empty() ? "null" : QuoteJson(finding.group),
+        ",\n   \"what\": ", QuoteJson(finding.what), ",\n   \"advice\": ",
+        QuoteJson(finding.advice), "}"));
+  }
+  return absl::StrCat("{\n \"format_version\": ", kFormatVersion, ",\n \"kind\": ", QuoteJson(kind),
+                      ",\n \"cohort_version\": ", QuoteJson(kVersion),
+                      ",\n \"exit_status\": ", diagnosis.exit_status(),
+                      ",\n \"ranks\": ", diagnosis.ranks, ",\n \"facts\": {",
+                      absl::StrJoin(facts, ","), "\n },\n \"findings\": [",
+                      absl::StrJoin(findings, ","), "\n ]\n}\n");
+}
+
+struct Settings {
+  Request request;
+  std::string backend = "auto";
+  std::string json;
+  bool explain = false;
+  std::vector<std::string> arguments;
+};
+
+void AddFlags(CommandLine& cli, Settings& settings) {
+  cli.Example("cohort-doctor", "this machine, with or without a GPU");
+  cli.Example("mpirun -n 16 cohort-doctor --tp=4 --pp=2 --json=doctor.json",
+              "a job's ranks and its layout, with a file for a bug report");
+  cli.Example("cohort-doctor --slots --no_trial", "how many multicast slots are free");
+  cli.Example("cohort-doctor --explain dump.*.json", "which rank a stuck job is waiting for");
+  cli.Add("json", &settings.json,
+          "writes the report as JSON; a bare --json prints it in place of the text");
+  cli.Add("explain", &settings.explain,
+          "reads the files that the ranks wrote from Registry::Dump(); needs no GPU and no mpirun");
+  cli.TakeArguments(&settings.arguments);
+  cli.Section("The checkup");
+  Request& request = settings.request;
+  cli.Add("trial", &request.trial, "makes, uses and destroys the layout's groups once");
+  cli.Add("slots", &request.slots,
+          "counts free multicast slots by taking them all for a moment, in which another job on "
+          "the node would find none");
+  cli.AddChoice("backend", &settings.backend, "for the trial", {"auto", "nccl", "host"});
+  cli.Add("deadline", &request.options.deadline, "how long any one step may wait");
+  AddShareGpuFlag(cli, &request.share_gpu);
+}
+
+// Flags may follow the dumps, which end up in `settings.arguments`. Gives any text to print.
+absl::StatusOr<std::optional<std::string>> Parse(CommandLine& cli, std::vector<std::string> words,
+                                                 Settings& settings) {
+  // Or it would take the first dump for the file to write.
+  std::ranges::replace(words, std::string("--json"), std::string("--json=-"));
+  std::vector<std::string> dumps;
+  while (!words.empty()) {
+    COHORT_ASSIGN_OR_RETURN(std::optional<std::string> text, cli.Parse(words));
+    if (text) return text;
+    words = std::exchange(settings.arguments, {});
+    const auto flag = std::ranges::find_if(words, [](auto& one) { return one.starts_with("--"); });
+    dumps.insert(dumps.end(), words.begin(), flag);
+    words.erase(words.begin(), flag);
+  }
+  if (settings.explain && dumps.empty()) {
+    return absl::InvalidArgumentError("--explain needs files; name one dump for each rank");
+  }
+  if (!settings.explain && !dumps.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("unexpected argument ", internal::Quoted(dumps[0]),
+                     "; give --explain to read dumps, or --json=FILE to write a report"));
+  }
+  settings.arguments = std::move(dumps);
+  if (!settings.json.empty() && MpiJob::IsFirstRank()) {
+    COHORT_RETURN_IF_ERROR(CheckWritable(settings.json));
+  }
+  return std::nullopt;
+}
+
+int Main(int argc, char** argv) {
+  CommandLine cli("cohort-doctor", "[FLAGS] | --explain DUMPS...",
+                  "Checks what a job would run on, alone or under mpirun, or explains a stuck job "
+                  "from its ranks' dumps. Each finding says what to do.");
+  Settings settings;
+  AddFlags(cli, settings);
+  const LayoutFlags layout_flags(cli);
+  const bool first = MpiJob::IsFirstRank();
+  // Every rank says why, since mpirun may end rank 0 before it could.
+  const auto refuse = [&](const absl::Status& error) { return cli.Fail(error, kExitUsage); };
+  const auto help = Parse(cli, {argv + std::min(argc, 1), argv + argc}, settings);
+  if (!help.ok()) return refuse(help.status());
+  if (*help) return !first || WriteReport("-", **help).ok() ? kExitClean : kExitFailure;
+
+  const auto report = [&](const Diagnosis& diagnosis) {
+    absl::Status written;
+    if (settings.json != "-") written = WriteReport("-", Text(diagnosis));
+    if (!settings.json.empty()) {
+      const char* kind = settings.explain ? "cohort-explanation" : "cohort-checkup";
+      written.Update(WriteReport(settings.json, Json(diagnosis, kind)));
+    }
+    return written.ok() ? diagnosis.exit_status() : cli.Fail(written, kExitFailure);
+  };
+  if (settings.explain) {
+    if (!first) return kExitClean;
+    const absl::StatusOr<Dumps> dumps = ReadDumps(settings.arguments);
+    return dumps.ok() ? report(Explain(*dumps)) : refuse(dumps.status());
+  }
+
+  Request& request = settings.request;
+  request.options.sharing = layout_flags.sharing();
+  for (const Backend backend : {Backend::kNccl, Backend::kHost}) {
+    if (settings.backend == BackendName(backend)) request.options.backend = backend;
+  }
+  std::vector<std::string> notes;
+  absl::StatusOr<LayoutConfig> config = layout_flags.Load(&notes);
+  if (!config.ok()) return refuse(config.status());
+  if (first) std::ranges::for_each(notes, [&](const std::string& note) { cli.Note(note); });
+  const auto job = MpiJob::Start(request.share_gpu, request.options.deadline);
+  if (!job.ok()) return cli.Fail(job.status(), kExitFailure);
+  config->world = config->world.value_or((*job)->size());
+  const absl::StatusOr<internal::Layout> layout = internal::Layout::Create(*config);
+  if (!layout.ok()) return refuse(layout.status());
+  return Checkup(request, *layout, **job, report);
+}
+
+}  // namespace
+}  // namespace cohort::tools::doctor
+
+int main(int argc, char** argv) { return cohort::tools::doctor::Main(argc, argv); }
