@@ -46,3 +46,13 @@ cc_binary(
     linkshared = True,
     deps = ["@cohort_deps//:mpi"],
 )
+
+pytest_test(
+    name = "doctor_test",
+    src = "doctor_test.py",
+    data = glob(["dumps_v1/*.json"]) + [
+        "//tools:cohort-doctor",
+        "//tools:cohort-stress",
+    ],
+    simulator = True,
+)

@@ -417,8 +417,9 @@ int Lead(const Request& request, Examiner& examiner, int size,
         all[rank]["silent"] = absl::StrCat("the stage \"", stage, "\" in time");
       }
     }
-    lost = std::ranges::any_of(
-        all, [](const Facts& facts) { return facts.contains("silent") || facts.contains("stuck"); });
+    lost = std::ranges::any_of(all, [](const Facts& facts) {
+      return facts.contains("silent") || facts.contains("stuck");
+    });
   };
 
   run([](int) { return "survey"; });

@@ -187,21 +187,21 @@ absl::Status AddDump(const std::string& path, Dumps& dumps) {
   }
   dumps.size = size;
 
-  // The first file to mention an id gives its members.
-  const auto join = [&](auto& entry, const Json& one) {
+  // The groups of one kind in a layout share an id, so their members tell them apart.
+  const auto join = [&](auto& entries, const Json& one) -> auto& {
+    const std::string id = fields.Text(one, "id");
     const Members members = fields.MembersOf(one, rank, size);
-    if (entry.by_rank.empty()) entry.members = members;
-    fields.Check(entry.members == members, "members");
+    auto& entry = entries[absl::StrCat(id, " ", members.Fingerprint())];
+    entry.members = members;
+    return entry;
   };
   for (const Json& one : fields.List(json, "calls")) {
-    Dumps::Call& call = dumps.calls[fields.Text(one, "id")];
-    join(call, one);
+    Dumps::Call& call = join(dumps.calls, one);
     call.by_rank[rank] = {fields.Text(one, "name"), fields.Number(one, "began_us"),
                           fields.Flag(one, "finished"), fields.Text(one, "error")};
   }
   for (const Json& one : fields.List(json, "communicators")) {
-    Dumps::Communicator& communicator = dumps.communicators[fields.Text(one, "id")];
-    join(communicator, one);
+    Dumps::Communicator& communicator = join(dumps.communicators, one);
     communicator.name = fields.Text(one, "name");
     // One that was made again keeps its id, and the later comes last.
     communicator.by_rank[rank] = ReadUse(one, communicator.members, fields);

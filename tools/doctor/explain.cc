@@ -102,7 +102,7 @@ class Explainer {
     if (call.began < timeline.last_call) return;
     timeline.latest = timeline.last_call = call.began;
     timeline.last_call_name = call.name;
-    timeline.latest_text = absl::StrCat(call.name, !call.finished        ? ", unfinished"
+    timeline.latest_text = absl::StrCat(call.name, !call.finished       ? ", unfinished"
                                                    : call.error.empty() ? ", finished"
                                                                         : ", failed");
   }
@@ -156,8 +156,8 @@ class Explainer {
         continue;
       }
       const Timeline& timeline = timelines_.at(rank);
-      const bool forgotten = !timeline.from_start && timeline.last_call >= 0 &&
-                             timeline.first_call > open->began;
+      const bool forgotten =
+          !timeline.from_start && timeline.last_call >= 0 && timeline.first_call > open->began;
       // A Destroy attends a meeting for each group that it ends, and records only the first.
       const bool elsewhere = open->name == "Destroy" && timeline.last_call_name == "Destroy";
       if (!forgotten && !elsewhere) absent.insert(rank);
@@ -172,11 +172,12 @@ class Explainer {
       WaitForLost(waiters, lost, title, "");
     } else if (!inside.empty()) {
       explained_.insert(inside.begin(), inside.end());
-      failures_.push_back(
-          {"call-unfinished", inside,
-           absl::StrCat("all members entered ", title, ", and it has not returned on ",
-                        RanksText(inside), open->error.empty() ? "" : "; others got: ", open->error),
-           "it returns by its deadline and says what held it up; Registry::Trace() shows the phase"});
+      failures_.push_back({"call-unfinished", inside,
+                           absl::StrCat("all members entered ", title,
+                                        ", and it has not returned on ", RanksText(inside),
+                                        open->error.empty() ? "" : "; others got: ", open->error),
+                           "it returns by its deadline and says what held it up; Registry::Trace() "
+                           "shows the phase"});
     } else {
       failures_.push_back({"call-failed", failed, absl::StrCat(title, " failed: ", open->error),
                            "all members made the call, so follow that message"});
@@ -187,9 +188,8 @@ class Explainer {
   static Ranks Minority(const Holders& holders) {
     size_t most = 0;
     for (const auto& [value, ranks] : holders) most = std::max(most, ranks.size());
-    const bool tie = std::ranges::count(holders, most, [](const auto& one) {
-                       return one.second.size();
-                     }) > 1;
+    const bool tie =
+        std::ranges::count(holders, most, [](const auto& one) { return one.second.size(); }) > 1;
     Ranks minority;
     for (const auto& [value, ranks] : holders) {
       if (tie || ranks.size() < most) minority.insert(ranks.begin(), ranks.end());
@@ -215,7 +215,8 @@ class Explainer {
       for (const Dumps::Operation& one : use.recent) {
         if (one.collective == 0) continue;
         const std::string size =  // A barrier has none, nor has an uneven all-to-all.
-            one.count == 0 ? "" : absl::StrCat(" of ", one.count, " x ", one.element_bytes, " bytes");
+            one.count == 0 ? ""
+                           : absl::StrCat(" of ", one.count, " x ", one.element_bytes, " bytes");
         by_number[one.collective][one.kind + size].insert(rank);
       }
     }
@@ -272,10 +273,10 @@ class Explainer {
             .group = communicator.name}});
     }
     if (!lost.empty() && !stuck.empty()) {
-      WaitForLost(stuck, lost,
-                  absl::StrCat("work up to ", OperationText(ahead, most), " on ",
-                               GroupText(communicator)),
-                  communicator.name);
+      WaitForLost(
+          stuck, lost,
+          absl::StrCat("work up to ", OperationText(ahead, most), " on ", GroupText(communicator)),
+          communicator.name);
     }
     // Without a failure, the dumps have merely caught a teardown halfway.
     if (!without.empty() && failed) {
@@ -363,7 +364,8 @@ class Explainer {
     Holders idle;
     for (const Wait& wait : waits_) {
       for (const int rank : wait.finding.ranks) {
-        if (HasDump(rank) && !busy.contains(rank)) idle[timelines_.at(rank).latest_text].insert(rank);
+        if (HasDump(rank) && !busy.contains(rank))
+          idle[timelines_.at(rank).latest_text].insert(rank);
       }
     }
     for (const auto& [latest, ranks] : idle) {
@@ -417,12 +419,14 @@ class Explainer {
                                    [&](int next) { return wait_of.contains(next); });
     }
     path.erase(path.begin(), std::ranges::find(path, rank));
-    return {"deadlock", Ranks(path.begin(), path.end()),
+    return {"deadlock",
+            Ranks(path.begin(), path.end()),
             absl::StrCat("ranks wait for one another in a circle: ", absl::StrJoin(path, " -> "),
                          " -> ", rank),
             "they make their calls in different orders, or one has skipped a call; the findings "
             "that follow name the calls",
-            Finding::kError, kExitUsage};
+            Finding::kError,
+            kExitUsage};
   }
 
   const Dumps& dumps_;

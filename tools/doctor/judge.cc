@@ -29,8 +29,8 @@ constexpr Symptom kSymptoms[] = {
      "--deadline"},
     {"setting.NCCL_COMM_ID", "comm-id", Finding::kError, kExitUsage, "NCCL_COMM_ID is ",
      "unset it: it gives all communicators one address, so Cohort refuses to make any"},
-    {"gpu.error", "gpu-unusable", Finding::kError, kExitFailure, "the GPU cannot be opened: ",
-     "check its compute mode and its free memory in nvidia-smi"},
+    {"gpu.error", "gpu-unusable", Finding::kError, kExitFailure,
+     "the GPU cannot be opened: ", "check its compute mode and its free memory in nvidia-smi"},
     {"nccl.error", "no-nccl", Finding::kError, kExitFailure, "there is a GPU but no usable NCCL: ",
      "put the folder of the libnccl.so.2 that the job should use first in LD_LIBRARY_PATH"},
     {"trial.wrong", "trial-wrong", Finding::kError, kExitLeak, "the trial got a wrong result: ",
@@ -46,8 +46,8 @@ constexpr Symptom kSymptoms[] = {
     {"driver.error", "no-gpu", Finding::kWarning, kExitClean, "no GPU can be used: ",
      "only the host backend works here; for NCCL, run on a GPU node, and in a container pass the "
      "GPUs in"},
-    {"multicast.off", "no-multicast", Finding::kNote, kExitClean, "NVLS is off: ",
-     "groups work without it; act only if this machine should have it"},
+    {"multicast.off", "no-multicast", Finding::kNote, kExitClean,
+     "NVLS is off: ", "groups work without it; act only if this machine should have it"},
     {"cupti.error", "no-cupti", Finding::kNote, kExitClean, "driver calls cannot be counted: ",
      "for leak checks to see multicast objects, put CUPTI's folder in LD_LIBRARY_PATH and run "
      "without a profiler"},
@@ -169,7 +169,8 @@ class Judgement {
       int64_t needed = 0;
       int64_t limit = INT64_MAX;
       for (const int rank : left) {
-        const int64_t has = Number(rank, hard ? "descriptors.hard_limit" : "descriptors.soft_limit");
+        const int64_t has =
+            Number(rank, hard ? "descriptors.hard_limit" : "descriptors.soft_limit");
         const int64_t needs = Number(rank, "descriptors.needed");
         if (has >= needs) continue;
         short_of.insert(rank);

@@ -76,12 +76,12 @@ std::string Json(const Diagnosis& diagnosis, std::string_view kind) {
   }
   std::vector<std::string> findings;
   for (const Finding& finding : diagnosis.findings) {
-    findings.push_back(absl::StrCat(
-        "\n  {\"id\": ", QuoteJson(finding.id), ", \"severity\": ",
-        QuoteJson(kSeverities[finding.severity]), ", \"ranks\": ", list(finding.ranks),
-        ", \"group\": ", finding.group.empty() ? "null" : QuoteJson(finding.group),
-        ",\n   \"what\": ", QuoteJson(finding.what), ",\n   \"advice\": ",
-        QuoteJson(finding.advice), "}"));
+    findings.push_back(absl::StrCat("\n  {\"id\": ", QuoteJson(finding.id),
+                                    ", \"severity\": ", QuoteJson(kSeverities[finding.severity]),
+                                    ", \"ranks\": ", list(finding.ranks), ", \"group\": ",
+                                    finding.group.empty() ? "null" : QuoteJson(finding.group),
+                                    ",\n   \"what\": ", QuoteJson(finding.what),
+                                    ",\n   \"advice\": ", QuoteJson(finding.advice), "}"));
   }
   return absl::StrCat("{\n \"format_version\": ", kFormatVersion, ",\n \"kind\": ", QuoteJson(kind),
                       ",\n \"cohort_version\": ", QuoteJson(kVersion),
