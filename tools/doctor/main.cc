@@ -75,6 +75,7 @@ std::string Json(const Diagnosis& diagnosis, std::string_view kind) {
     facts.push_back(absl::StrCat("\n  ", QuoteJson(name), ": [", absl::StrJoin(values, ", "), "]"));
   }
   std::vector<std::string> findings;
+  findings.reserve(diagnosis.findings.size());
   for (const Finding& finding : diagnosis.findings) {
     findings.push_back(absl::StrCat("\n  {\"id\": ", QuoteJson(finding.id),
                                     ", \"severity\": ", QuoteJson(kSeverities[finding.severity]),
