@@ -33,6 +33,7 @@ setsid setpriv --pdeathsig TERM mpirun --enable-recovery --oversubscribe --bind-
 mpirun=$!
 
 # The ranks get the signal, and take their time to tear down.
+# shellcheck disable=SC2329 # The traps below call it.
 forward() {
   local note
   interrupted=1

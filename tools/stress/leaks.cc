@@ -85,7 +85,7 @@ absl::Status CheckLeakKind(std::string_view kind, const gpu::Device* device) {
   const absl::Status support = device == nullptr
                                    ? absl::FailedPreconditionError("the host backend has none")
                                    : nvls::MulticastSupport(*device);
-  if (support.ok()) return support;
+  if (support.ok()) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("--leak=multicast needs multicast, and ", support.message(),
                    "; leak another kind, or use the simulator (./run sim)"));

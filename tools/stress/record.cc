@@ -69,6 +69,7 @@ void Recorder::Tick() { tick_ = absl::ToInt64Nanoseconds(Uptime()); }
 absl::Duration Recorder::SinceTick() const { return Uptime() - absl::Nanoseconds(tick_.load()); }
 
 std::string Recorder::Place() const {
+  if (phase_ == kStartUp || phase_ == kShutdown) return phase_;
   return absl::StrCat("cycle ", record_.cycles + 1, ", ", phase_);
 }
 

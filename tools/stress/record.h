@@ -90,6 +90,10 @@ struct Record {
 // What the thread that runs the cycles shares with the one that supervises it. Thread-safe.
 class Recorder {
  public:
+  // The phases that belong to no cycle.
+  static constexpr std::string_view kStartUp = "start-up";
+  static constexpr std::string_view kShutdown = "shutdown";
+
   explicit Recorder(int rank);
 
   template <typename Function>
@@ -124,7 +128,7 @@ class Recorder {
 
   mutable std::mutex mutex_;
   Record record_;
-  std::string phase_ = "start-up";
+  std::string phase_{kStartUp};
   std::atomic<int64_t> tick_ = 0;
   std::atomic<bool> halted_ = false;
   std::atomic<bool> stopping_ = false;

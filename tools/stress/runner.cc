@@ -75,7 +75,7 @@ void Runner::Run() {
     return RunCycles(layout);
   }();
   if (!status.ok()) recorder_.Fail(status);
-  recorder_.Enter("shutdown");
+  recorder_.Enter(Recorder::kShutdown);
   if (recorder_.halted()) Abort();
   const std::lock_guard lock(mutex_);
   if (registry_ != nullptr && job_.rank() == 0 && !settings_.trace.empty()) {

@@ -80,7 +80,8 @@ int Supervisor::Run() {
       }
     }
     if (done) Announce(kPresent);
-    if (called && (done || stuck) && (ending = Conclude())) break;
+    if (called && (done || stuck)) ending = Conclude();
+    if (ending) break;
     Draft();
     if (done) {
       absl::SleepFor(kPollPeriod / 4);
