@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/time/clock.h"
 #include "pg/core/ballot.h"
 #include "pg/core/errors.h"
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int kFanOut = 4;
 constexpr int kMostCollectors = 8;
+constexpr std::string_view kRivalsPayload = "cohort/rival-meetings";
 
 int Parent(const Members& members, int place) { return members[(place - 1) / kFanOut]; }
 
@@ -23,6 +25,13 @@ std::vector<int> Children(const Members& members, int place) {
     children.push_back(members[child]);
   }
   return children;
+}
+
+std::vector<int> Neighbours(const Members& members, int rank) {
+  const int place = *members.PlaceOf(rank);
+  std::vector<int> neighbours = Children(members, place);
+  if (place > 0) neighbours.push_back(Parent(members, place));
+  return neighbours;
 }
 
 }  // namespace
@@ -225,7 +234,28 @@ void Meeting::GiveUp() {
 void Meeting::Leave(const absl::Status& why) {
   if (!over_.ok()) return;
   over_ = why;
-  TellNeighbours(Letter::kLeft, Writer().Status(why).Take());
+  const std::string body = Writer().Status(why).Take();
+  TellNeighbours(Letter::kLeft, body);
+  // Any neighbour may be in either of two rivals, and passes the news on only for the one it is in.
+  const std::string rivals(why.GetPayload(kRivalsPayload).value_or(absl::Cord()));
+  over_.ErasePayload(kRivalsPayload);
+  for (Reader reader(rivals); reader.more();) {
+    const MeetingKey rival{static_cast<uint64_t>(reader.Int()), reader.Int()};
+    if (rival == key_) continue;
+    std::vector<int> ranks = Neighbours(members_, mailbox_->rank());
+    ranks.push_back(mailbox_->rank());
+    for (const int rank : ranks) {
+      mailbox_->Post(rank, {.key = rival, .type = Letter::kLeft, .body = body}).IgnoreError();
+    }
+  }
+}
+
+void Meeting::LeaveWithRival(const MeetingKey& rival, absl::Status why) {
+  Writer keys;
+  for (const MeetingKey& key : {key_, rival})
+    keys.Int(static_cast<int64_t>(key.channel)).Int(key.sequence);
+  why.SetPayload(kRivalsPayload, absl::Cord(keys.Take()));
+  Leave(why);
 }
 
 void Meeting::Send(int to, Letter::Type type, std::string body, std::string tag) {
@@ -242,9 +272,7 @@ void Meeting::Send(int to, Letter::Type type, std::string body, std::string tag)
 }
 
 void Meeting::TellNeighbours(Letter::Type type, const std::string& body) {
-  const int place = *members_.PlaceOf(mailbox_->rank());
-  if (place > 0) Send(Parent(members_, place), type, body);
-  for (const int child : Children(members_, place)) Send(child, type, body);
+  for (const int rank : Neighbours(members_, mailbox_->rank())) Send(rank, type, body);
 }
 
 }  // namespace cohort::internal

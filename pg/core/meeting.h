@@ -75,6 +75,8 @@ class Meeting {
   void GiveUp();
   // Ends the meeting, and has the tree tell the other members why.
   void Leave(const absl::Status& why);
+  // Ends another meeting too, which some of the members are waiting in instead.
+  void LeaveWithRival(const MeetingKey& rival, absl::Status why);
 
  private:
   struct Progress {

@@ -7,7 +7,6 @@
 #include "absl/strings/str_join.h"
 #include "pg/core/errors.h"
 #include "pg/core/nccl_communicator.h"
-#include "pg/core/wire.h"
 
 namespace cohort::internal {
 namespace {
@@ -172,12 +171,7 @@ void Session::BreakDeadlock(Meeting& meeting) {
         "ranks disagree: the call is ", call_, " over ", RanksText(meeting.members()), " on rank ",
         core_.info.rank, " but ", letter.call, letter.call == call_ ? " over other ranks" : "",
         " on rank ", letter.from, "; make the same calls in the same order"));
-    meeting.Leave(conflict);
-    const Letter left{
-        .key = letter.key, .type = Letter::kLeft, .body = Writer().Status(conflict).Take()};
-    for (const int rank : {letter.from, core_.info.rank}) {
-      core_.mailbox->Post(rank, left).IgnoreError();
-    }
+    meeting.LeaveWithRival(letter.key, conflict);
     return;
   }
 }

@@ -28,13 +28,18 @@ Links LinksToSuspend(Core& core, absl::Span<const std::string> names) {
   return links;
 }
 
-absl::Status CheckReleasable(Core& core, const Link& link, const Communicator& communicator) {
-  bool has_graph = communicator.LiveGraphs() > 0;
+absl::Status CheckReleasable(const Session& session, const Link& link) {
+  Core& core = session.core();
+  const std::shared_ptr<Communicator> communicator = link.communicator();
+  if (link.alone() || communicator == nullptr) return absl::OkStatus();
+  bool has_graph = false;
   for (const auto& group : Only<GroupState>(core.ledger.UsersOf(link))) {
     for (const auto& user : core.ledger.UsersOf(*group)) has_graph |= user->kind() == "graph";
   }
-  const bool has_registration = !core.ledger.UsersOf(communicator).empty();
-  if (!has_graph && !has_registration && !communicator.exposed()) return absl::OkStatus();
+  const bool has_registration = !core.ledger.UsersOf(*communicator).empty();
+  if (!has_graph && !has_registration && !communicator->exposed()) {
+    return CheckNoGraphs(session, {communicator});
+  }
   return absl::FailedPreconditionError(absl::StrCat(
       "the communicator of \"", link.name(), "\" cannot be made again behind ",
       has_graph          ? "a CUDA graph"
@@ -43,7 +48,9 @@ absl::Status CheckReleasable(Core& core, const Link& link, const Communicator& c
       "; release that first, leave the group out, or suspend with kKeepCommunicators"));
 }
 
-absl::Status CheckSuspendable(Core& core, Registry::SuspendMode mode, const Links& links) {
+absl::Status CheckSuspendable(const Session& session, Registry::SuspendMode mode,
+                              const Links& links) {
+  const Core& core = session.core();
   if (core.info.backend != Backend::kNccl) return absl::OkStatus();
   if (mode == Registry::kKeepCommunicators) {
     if (core.gpu->nccl->version >= gpu::kNcclSuspend) return absl::OkStatus();
@@ -51,11 +58,7 @@ absl::Status CheckSuspendable(Core& core, Registry::SuspendMode mode, const Link
         absl::StrCat("suspending is unsupported in NCCL ", core.info.nccl_version,
                      "; use 2.29.7 or later, or kReleaseCommunicators"));
   }
-  for (const auto& link : links) {
-    if (const auto communicator = link->alone() ? nullptr : link->communicator()) {
-      COHORT_RETURN_IF_ERROR(CheckReleasable(core, *link, *communicator));
-    }
-  }
+  for (const auto& link : links) COHORT_RETURN_IF_ERROR(CheckReleasable(session, *link));
   return absl::OkStatus();
 }
 
@@ -90,7 +93,7 @@ absl::StatusOr<Report> Suspend(Core& core, Registry::SuspendMode mode,
     if (std::ranges::count(names, group->name()) > 0) ballot.Max(group->name(), 1);
   }
   COHORT_ASSIGN_OR_RETURN(const Ballot all, session.Vote(meeting, std::move(ballot),
-                                                         CheckSuspendable(core, mode, links)));
+                                                         CheckSuspendable(session, mode, links)));
   for (const std::string& name : names) {
     if (all.MaxOf(name)) continue;
     return absl::NotFoundError(

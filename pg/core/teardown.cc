@@ -225,20 +225,6 @@ absl::Status ReleaseDependents(Session& session, Walk& walk) {
   return absl::OkStatus();
 }
 
-absl::Status CheckNoGraphs(Session& session, const Communicators& communicators) {
-  const absl::Time until =
-      absl::Now() + std::min(kGraphPatience, (session.work_deadline() - absl::Now()) / 2);
-  for (const auto& communicator : communicators) {
-    for (Backoff backoff; communicator->LiveGraphs() > 0; backoff.Pause()) {
-      if (absl::Now() < until) continue;
-      return absl::FailedPreconditionError(absl::StrCat("a CUDA graph that captured \"",
-                                                        communicator->name(), "\" still exists; ",
-                                                        kGraphAdvice));
-    }
-  }
-  return absl::OkStatus();
-}
-
 // A rank that knows of a failure need not wait for a vote. One that ran out of time, or was only
 // told to stop, needs the vote to learn who is behind it.
 absl::Status Agree(Session& session, const Meetings& meetings, const absl::Status& mine) {
@@ -425,6 +411,20 @@ absl::Status Drain(Session& session,
   const absl::Status status = session.Await(jobs);
   *given_up = true;
   return status;
+}
+
+absl::Status CheckNoGraphs(const Session& session, const Communicators& communicators) {
+  const absl::Time until =
+      absl::Now() + std::min(kGraphPatience, (session.work_deadline() - absl::Now()) / 2);
+  for (const auto& communicator : communicators) {
+    for (Backoff backoff; communicator->LiveGraphs() > 0; backoff.Pause()) {
+      if (absl::Now() < until) continue;
+      return absl::FailedPreconditionError(absl::StrCat("a CUDA graph that captured \"",
+                                                        communicator->name(), "\" still exists; ",
+                                                        kGraphAdvice));
+    }
+  }
+  return absl::OkStatus();
 }
 
 Report TearDown(Session& session, Teardown teardown) {

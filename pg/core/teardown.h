@@ -29,6 +29,10 @@ absl::Status Drain(Session& session,
                    const std::vector<std::shared_ptr<Communicator>>& communicators,
                    bool whole_device = false);
 
+// Fails if a CUDA graph that captured one of them still exists after a moment.
+absl::Status CheckNoGraphs(const Session& session,
+                           const std::vector<std::shared_ptr<Communicator>>& communicators);
+
 Report TearDown(Session& session, Teardown teardown);
 
 // Aborts the links that no group needs, as after a creation that failed.

@@ -72,7 +72,7 @@ TEST_F(Simulated, ReconfigureKeepsNothingUnsoundAndLeavesNoLayoutAfterAFailure) 
   EXPECT_TRUE(AllSum());
 
   sim::SetFaults("call=ncclCommInitRankConfig,ranks=0,action=error:2");
-  EXPECT_TRUE(Fails(registry_->Reconfigure({}), {"failed on rank 0"}));
+  EXPECT_TRUE(Fails(registry_->Reconfigure({.ep = 2}), {"failed on rank 0"}));
   EXPECT_TRUE(registry_->groups().empty());
   EXPECT_EQ(sim::LiveCommunicators(), 0);
   sim::SetFaults("");
