@@ -27,8 +27,10 @@ class MeetingPeers : public nvls::Peers {
   }
 
   absl::StatusOr<std::vector<std::string>> Exchange(absl::StatusOr<std::string> mine) override {
-    absl::StatusOr<std::vector<std::string>> all = mine.status();
-    if (mine.ok()) {
+    absl::StatusOr<std::vector<std::string>> all;
+    if (!mine.ok()) {
+      all = mine.status();
+    } else {
       all = session_.Gather(
           *meeting_, {{"values", meeting_->members(), Writer().Int(rank()).Text(*mine).Take()}});
     }
