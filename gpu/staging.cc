@@ -146,6 +146,9 @@ absl::Status StagingPool::Drain(absl::Time deadline) {
       bytes_ -= block_bytes_;
     }
     blocks_.clear();
+    for (Event& event : spare_events_) {
+      status.Update(COHORT_CU(device_->driver(), cuEventDestroy, event.release()));
+    }
     spare_events_.clear();
     return status;
   } while (Pause(deadline));

@@ -153,7 +153,10 @@ Probe ProbeSlots(const std::shared_ptr<const gpu::Device>& device, int wanted) {
   Holdings held(device);
   Probe probe;
   probe.error = BindSlots(*device, wanted, held, probe);
-  probe.error.Update(held.Release());
+  // The code tells the caller that something stays bound, which matters more than a short count.
+  if (const absl::Status released = held.Release(); !released.ok()) {
+    probe.error = absl::DataLossError(released.message());
+  }
   if (!probe.error.ok() && probe.failure == BindFailure::kNone) {
     probe.failure = BindFailure::kUnknown;
   }

@@ -258,9 +258,16 @@ absl::StatusOr<std::shared_ptr<Meeting>> Establish(Session& session,
 absl::Status Connect(Session& session, const Communicators& all) {
   for (const auto& communicator : all) {
     if (communicator->connected() || communicator->spec().backend != Backend::kNccl) continue;
-    const auto first_collective = [communicator, device = session.core().gpu->device] {
-      COHORT_ASSIGN_OR_RETURN(const gpu::Stream stream, gpu::MakeStream(device));
-      return communicator->Run({.kind = Operation::kBarrier, .stream = stream.get()});
+    const auto first_collective = [communicator, device = session.core().gpu->device,
+                                   core = session.core().shared_from_this()] {
+      COHORT_ASSIGN_OR_RETURN(gpu::Stream stream, gpu::MakeStream(device));
+      absl::Status status =
+          communicator->Run({.kind = Operation::kBarrier, .stream = stream.get()});
+      if (const absl::Status freed = COHORT_CU(device->driver(), cuStreamDestroy, stream.release());
+          !freed.ok()) {
+        core->ledger.AddLeftover("stream", communicator->name(), std::string(freed.message()));
+      }
+      return status;
     };
     COHORT_RETURN_IF_ERROR(
         session.Run(absl::StrCat("connecting \"", communicator->name(), "\""), first_collective));

@@ -13,6 +13,17 @@ namespace {
 
 constexpr std::string_view kBindPayload = "cohort/bind-failure";
 
+// Their owners would destroy them too, but could not tell of a failure.
+absl::Status DestroyEvents(std::array<gpu::Event, 2>& events) {
+  absl::Status status;
+  for (gpu::Event& event : events) {
+    if (event == nullptr) continue;
+    const gpu::Driver& driver = event.get_deleter().device->driver();
+    status.Update(COHORT_CU(driver, cuEventDestroy, event.release()));
+  }
+  return status;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(int ordinal, std::vector<Stream> streams) {
@@ -261,8 +272,9 @@ absl::Status NcclCommunicator::Finalize() {
 
 absl::Status NcclCommunicator::Release(bool /*forced*/) {
   const std::lock_guard lock(call_mutex_);
-  const absl::Status status =
+  absl::Status status =
       spec().borrowed ? absl::OkStatus() : COHORT_NCCL(nccl(), ncclCommDestroy, handle());
+  status.Update(DestroyEvents(events_));
   Forget();
   return status;
 }
@@ -288,6 +300,7 @@ absl::Status NcclCommunicator::Abort(const Signal& may_free) {
   } else if (comm != nullptr) {
     status = COHORT_NCCL(nccl(), ncclCommAbort, comm);
   }
+  status.Update(DestroyEvents(events_));
   Forget();
   return status;
 }

@@ -83,15 +83,20 @@ absl::Status Probe(Session& session, const Pool& pool, Ballot& ballot) {
   const int wanted = std::min(pool.held > 0 ? pool.demanded : std::max(pool.demanded, kFirstProbe),
                               core.options.nvls.slots);
   const auto probe = std::make_shared<nvls::Probe>();
-  COHORT_RETURN_IF_ERROR(
-      session.Run("probing multicast slots", [probe, wanted, device = core.gpu->device] {
-        for (int tries = 1;; ++tries) {
-          *probe = nvls::ProbeSlots(device, wanted);
-          if (probe->failure != nvls::BindFailure::kFabricNotReady || tries == kFabricTries) break;
-          absl::SleepFor(kFabricPause);
-        }
-        return absl::OkStatus();
-      }));
+  COHORT_RETURN_IF_ERROR(session.Run("probing multicast slots", [probe, wanted,
+                                                                 device = core.gpu->device,
+                                                                 owner = core.shared_from_this()] {
+    for (int tries = 1;; ++tries) {
+      *probe = nvls::ProbeSlots(device, wanted);
+      if (absl::IsDataLoss(probe->error)) {
+        owner->ledger.AddLeftover("multicast-slot", "probe", std::string(probe->error.message()),
+                                  std::make_shared<SlotCharge>(SlotCharge{1, 1}));
+      }
+      if (probe->failure != nvls::BindFailure::kFabricNotReady || tries == kFabricTries) break;
+      absl::SleepFor(kFabricPause);
+    }
+    return absl::OkStatus();
+  }));
   if (probe->failure == nvls::BindFailure::kUnknown) return absl::OkStatus();
   const double seen = 1.0 * probe->slots / core.domain.size() + pool.held / pool.ranks;
   core.slots.proven = probe->slots >= pool.demanded ? std::max(seen, needed_share) : seen;
