@@ -44,7 +44,13 @@ def test_every_failure_point_of_one_cycle_on_the_root_and_a_leaf():
 @pytest.fixture(scope="module")
 def controls():
     with concurrent.futures.ThreadPoolExecutor(len(CONTROLS)) as pool:
-        return dict(zip(CONTROLS, pool.map(lambda name: driver.run_job("control", name), CONTROLS), strict=True))
+        return dict(
+            zip(
+                CONTROLS,
+                pool.map(lambda name: driver.run_job("control", name), CONTROLS),
+                strict=True,
+            )
+        )
 
 
 @pytest.mark.parametrize("name", CONTROLS)

@@ -78,7 +78,9 @@ Task = Callable[[], list[Result]]
 def seed_tasks(first: int, count: int) -> list[Task]:
     end = first + count
     starts = sorted({first, *range(first - first % BLOCK + BLOCK, end, BLOCK)}) if count else []
-    return [functools.partial(run_seeds, a, b) for a, b in zip(starts, [*starts[1:], end], strict=False)]
+    return [
+        functools.partial(run_seeds, a, b) for a, b in zip(starts, [*starts[1:], end], strict=False)
+    ]
 
 
 def exit_tasks(first: int, count: int) -> list[Task]:

@@ -34,6 +34,7 @@ Counts Covers(const std::string& kind) {
   if (kind == "buffer") return {{"registrations", 1}, {"multicast objects", 1}, {"bindings", 1}};
   if (kind == "graph") return {{"graphs", 1}, {"graph executables", 1}, {"user objects", kAny}};
   if (kind == "staging") return {{"pinned buffers", kAny}, {"events", kAny}};
+  if (kind == "stream") return {{"streams", 1}};
   if (kind == "nccl-bootstrap") return {{"ids", 1}};
   if (kind == "thread") return memory_and({{"ids", kAny}, {"streams", 1}, {"events", 1}});
   if (kind != "communicator") return {};
@@ -251,7 +252,8 @@ class Trial {
     const auto allow = [&](const Counts& more) {
       for (const auto& [kind, count] : more) allowed[kind] += count;
     };
-    if (player_.registry() != nullptr) allow({{"streams", 1}, {"events", 1}, {"allocations", 1}});
+    if (player_.registry() != nullptr || no_report_)
+      allow({{"streams", 1}, {"events", 1}, {"allocations", 1}});
     for (const Report::Item& item : report.items) allow(Covers(item.kind));
     if (hidden_) allow(Covers("multicast-slot"));
     Counts excess;
@@ -276,6 +278,11 @@ class Trial {
   void Thaw() {
     const std::vector<sim::Strike> strikes = sim::Strikes();
     sim::SetFaults("");
+    // A Create that fails gives no report, in which a second failure, to clean up, could appear.
+    no_report_ = !created_ && std::ranges::any_of(strikes, [](const sim::Strike& strike) {
+      return strike.function == "cuCtxSetCurrent" || strike.function == "cuMemFree" ||
+             strike.function.ends_with("Destroy");
+    });
     hidden_ = AnyRank(std::ranges::any_of(strikes, NcclHides));
     if (AnyRank(!strikes.empty() || scenario_.racing != 0) || lost_a_rank()) {
       verdict_.tags.insert("struck");
@@ -396,6 +403,7 @@ class Trial {
   const int slots_before_ = sim::SlotsInUse();
   Report inventory_;
   bool hidden_ = false;
+  bool no_report_ = false;
 
   Mask live_ = 0;
   bool created_ = false;
