@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -77,10 +78,8 @@ Task = Callable[[], list[Result]]
 
 def seed_tasks(first: int, count: int) -> list[Task]:
     end = first + count
-    starts = sorted({first, *range(first - first % BLOCK + BLOCK, end, BLOCK)}) if count else []
-    return [
-        functools.partial(run_seeds, a, b) for a, b in zip(starts, [*starts[1:], end], strict=False)
-    ]
+    edges = sorted({first, *range(first - first % BLOCK + BLOCK, end, BLOCK), end})
+    return [functools.partial(run_seeds, *pair) for pair in itertools.pairwise(edges)]
 
 
 def exit_tasks(first: int, count: int) -> list[Task]:
