@@ -38,6 +38,8 @@ mpi_binary(
     mpi_test(
         name = "lost_rank_{}_test".format(on),
         binary = ":lost_rank",
+        # On a busy machine, a yield in each poll would eat up the short deadlines.
+        env = {"OMPI_MCA_mpi_yield_when_idle": "0"},
         on = on,
         ranks = 3,
     )

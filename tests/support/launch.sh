@@ -11,7 +11,8 @@ scratch=$(mktemp -d /dev/shm/cohort-test.XXXXXX)
 trap 'rm -rf "$scratch"' EXIT
 export TMPDIR=$scratch OMPI_MCA_btl_vader_backing_directory=$scratch
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
-export OMPI_MCA_plm=isolated OMPI_MCA_mpi_yield_when_idle=1 COHORT_TEST_ON=$on
+export OMPI_MCA_plm=isolated COHORT_TEST_ON=$on
+export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
 export PATH=${COHORT_TOOLCHAIN:-/usr}/bin:$PATH
 unset TEST_PREMATURE_EXIT_FILE
 if ((EUID == 0)); then
