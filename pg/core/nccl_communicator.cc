@@ -63,8 +63,10 @@ NcclCommunicator::NcclCommunicator(CommunicatorSpec spec, std::shared_ptr<Gpu> g
 
 absl::StatusOr<std::string> NcclCommunicator::MakeId() {
   ncclUniqueId id;
-  COHORT_RETURN_IF_ERROR(COHORT_NCCL(nccl(), ncclGetUniqueId, &id));
-  begun_ = true;
+  begun_ = true;  // First, since a rollback may pass while the call is stuck.
+  const absl::Status status = failed() ? failure() : COHORT_NCCL(nccl(), ncclGetUniqueId, &id);
+  begun_ = status.ok();
+  COHORT_RETURN_IF_ERROR(status);
   return std::string(id.internal, sizeof id.internal);
 }
 
