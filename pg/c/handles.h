@@ -95,8 +95,8 @@ inline absl::Status HandOutText(std::string_view from, char** text) {
   return absl::OkStatus();
 }
 
-inline absl::Status HandOutGroup(absl::StatusOr<Group> made, cohort_group** group) {
-  if (made.ok()) *group = new cohort_group(*std::move(made));
+inline absl::Status HandOutGroup(const absl::StatusOr<Group>& made, cohort_group** group) {
+  if (made.ok()) *group = new cohort_group(*made);
   return made.status();
 }
 

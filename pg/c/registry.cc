@@ -104,8 +104,7 @@ absl::StatusOr<std::vector<Group>> ToGroups(cohort_group* const* groups, size_t 
 }
 
 const Attachment& Base(const cohort_attachment& handle) {
-  return std::visit([](const Attachment& base) -> const Attachment& { return base; },
-                    handle.attachment);
+  return *std::visit([](const Attachment& base) { return &base; }, handle.attachment);
 }
 
 cohort_error* On(const cohort_registry* registry, absl::FunctionRef<absl::Status(Registry&)> body) {
