@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = [
     "//pg:__subpackages__",
     "//tests:__subpackages__",
@@ -11,7 +13,7 @@ cc_library(
     deps = ["@cohort_deps//:absl"],
 )
 
-cc_library(
+unity_library(
     name = "growth",
     srcs = [
         "growth.cc",
@@ -24,7 +26,7 @@ cc_library(
 )
 
 # Free of Abseil, since cohort-watch injects it into other people's programs.
-cc_library(
+unity_library(
     name = "driver_tap",
     srcs = [
         "driver_tally.cc",

@@ -1,11 +1,21 @@
 """Macros for tests that need several ranks, the simulator, a GPU or a command line."""
 
+load("//third_party:unity.bzl", "unity_library")
+
 _LAUNCH = "//tests/support:launch.sh"
 _SIMULATOR = ["//tests/sim:libraries", "//tests/sim:simulate.sh"]
 
 def mpi_binary(name, srcs, deps = []):
-    """A GoogleTest program that every rank runs, for mpi_test."""
-    native.cc_binary(name = name, testonly = True, srcs = srcs, deps = deps + ["//tests/support:mpi_main"])
+    """A GoogleTest program that every rank runs, for mpi_test. Its sources are compiled as one unit."""
+    unity_library(
+        name = name + "_cases",
+        testonly = True,
+        srcs = srcs,
+        copts = ["-O0"],
+        deps = deps + ["//tests/support:mpi_main"],
+        alwayslink = True,
+    )
+    native.cc_binary(name = name, testonly = True, deps = [name + "_cases"])
 
 def mpi_test(name, binary, ranks, on, filter = "*", env = {}, tags = [], timeout = "moderate"):
     """Runs an mpi_binary under mpirun.

@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = ["//:__subpackages__"])
 
 exports_files([
@@ -29,7 +31,7 @@ cc_library(
     deps = ["@cohort_deps//:absl"],
 )
 
-cc_library(
+unity_library(
     name = "layout",
     srcs = [
         "grid.cc",
@@ -65,7 +67,7 @@ alias(
     actual = ":plan",
 )
 
-cc_library(
+unity_library(
     name = "config_file",
     srcs = [
         "config_file.cc",

@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = [
     "//cohort:__pkg__",
     "//pg:__pkg__",
@@ -13,7 +15,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity_library(
     name = "c",
     srcs = [
         "callbacks.cc",

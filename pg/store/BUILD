@@ -1,4 +1,6 @@
-cc_library(
+load("//third_party:unity.bzl", "unity_library")
+
+unity_library(
     name = "store",
     srcs = [
         "handshake.cc",

@@ -1,4 +1,5 @@
 load("//tests:defs.bzl", "mpi_binary", "mpi_test", "pytest_test")
+load("//third_party:unity.bzl", "unity_library")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -29,42 +30,59 @@ cc_library(
 )
 
 [
-    cc_binary(
-        name = name,
-        srcs = srcs,
-        linkopts = [
-            "-Wl,-soname," + name,
-            "-Wl,-z,nodelete,-Bsymbolic-functions",
-            "-ldl",
-        ],
-        linkshared = True,
-        deps = [":headers"],
+    (
+        unity_library(
+            name = name,
+            srcs = srcs,
+            visibility = ["//visibility:private"],
+            deps = [":headers"],
+            alwayslink = True,
+        ),
+        cc_binary(
+            name = soname,
+            srcs = [] if name == "cuda" else [":libcuda.so.1"],
+            linkopts = [
+                "-Wl,-soname," + soname,
+                "-Wl,-z,nodelete,-Bsymbolic-functions",
+                "-ldl",
+            ],
+            linkshared = True,
+            deps = [name],
+        ),
     )
-    for name, srcs in {
-        "libcuda.so.1": [
-            "device.cc",
-            "memory.cc",
-            "process.cc",
-            "streams.cc",
-            "world.cc",
-        ],
-        "libcupti.so.13": [
-            "cupti.cc",
-            ":libcuda.so.1",
-        ],
-        "libnccl.so.2": [
-            "channel.cc",
-            "channel.h",
-            "collectives.cc",
-            "communicator.cc",
-            "communicator.h",
-            "group.cc",
-            "library.cc",
-            "nvls.cc",
-            "nvls.h",
-            ":libcuda.so.1",
-        ],
-    }.items()
+    for name, soname, srcs in [
+        (
+            "cuda",
+            "libcuda.so.1",
+            [
+                "device.cc",
+                "memory.cc",
+                "process.cc",
+                "streams.cc",
+                "world.cc",
+            ],
+        ),
+        (
+            "cupti",
+            "libcupti.so.13",
+            ["cupti.cc"],
+        ),
+        (
+            "nccl",
+            "libnccl.so.2",
+            [
+                "channel.cc",
+                "channel.h",
+                "collectives.cc",
+                "communicator.cc",
+                "communicator.h",
+                "group.cc",
+                "library.cc",
+                "nvls.cc",
+                "nvls.h",
+            ],
+        ),
+    ]
 ]
 
 cc_library(

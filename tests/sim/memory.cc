@@ -16,7 +16,6 @@ namespace cohort::test::model {
 namespace {
 
 using Handle = CUmemGenericAllocationHandle;
-using Lock = std::lock_guard<std::mutex>;
 
 // What a handle stands for: memory from cuMemCreate, or a multicast object.
 struct Physical {
@@ -58,14 +57,14 @@ struct Region {
 };
 using Regions = std::map<CUdeviceptr, Region>;
 
-struct State {
+struct AddressSpace {
   std::mutex mutex;
   std::map<Handle, std::shared_ptr<Physical>> handles;
   Regions regions;
   Regions reservations;
 };
 
-State& state() { return Immortal<State>(); }
+AddressSpace& space() { return Immortal<AddressSpace>(); }
 
 void* Pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 bool Aligned(size_t bits) { return bits % kGranularity == 0; }
@@ -87,9 +86,9 @@ Region* Containing(Regions& regions, CUdeviceptr address) {
 }
 
 bool AnyRegionIn(Range range) {
-  const auto next = state().regions.lower_bound(range.address);
-  return Containing(state().regions, range.address) ||
-         (next != state().regions.end() && range.Contains(next->first, 1));
+  const auto next = space().regions.lower_bound(range.address);
+  return Containing(space().regions, range.address) ||
+         (next != space().regions.end() && range.Contains(next->first, 1));
 }
 
 // The region that a release call names, which must be exactly one that its counterpart gave.
@@ -109,21 +108,21 @@ Region& Exactly(Regions& regions, const std::string& call, Region::Kind kind, Ra
 
 Handle Retain(const std::shared_ptr<Physical>& physical) {
   ++physical->references;
-  state().handles[physical->handle] = physical;
+  space().handles[physical->handle] = physical;
   return physical->handle;
 }
 
 CUresult Adopt(std::unique_ptr<Hold> hold, Handle* handle) {
   if (!hold) return CUDA_ERROR_OUT_OF_MEMORY;
-  const Lock lock(state().mutex);
+  const std::lock_guard lock(space().mutex);
   *handle = Retain(std::make_shared<Physical>(std::move(hold)));
   return CUDA_SUCCESS;
 }
 
 std::shared_ptr<Physical> Find(Handle handle) {
-  const Lock lock(state().mutex);
-  const auto found = state().handles.find(handle);
-  if (found == state().handles.end()) Misuse("use of a memory handle that is released or null");
+  const std::lock_guard lock(space().mutex);
+  const auto found = space().handles.find(handle);
+  if (found == space().handles.end()) Misuse("use of a memory handle that is released or null");
   return found->second;
 }
 
@@ -142,8 +141,8 @@ CUresult Allocate(Region::Kind kind, size_t size, CUdeviceptr& address) {
   }
   address = MapPages(0, size, PROT_READ | PROT_WRITE);
   if (address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
-  const Lock lock(state().mutex);
-  Region& region = Add(state().regions, kind, {address, size});
+  const std::lock_guard lock(space().mutex);
+  Region& region = Add(space().regions, kind, {address, size});
   region.device = CurrentDevice();
   region.hold = std::move(hold);
   return CUDA_SUCCESS;
@@ -152,13 +151,13 @@ CUresult Allocate(Region::Kind kind, size_t size, CUdeviceptr& address) {
 CUresult Free(const char* call, Region::Kind kind, CUdeviceptr address) {
   if (address == 0) return CUDA_SUCCESS;
   SIM_TRY(CheckUnsafeCall());
-  std::unique_lock lock(state().mutex);
-  const CUdevice device = Exactly(state().regions, call, kind, {address}).device;
+  std::unique_lock lock(space().mutex);
+  const CUdevice device = Exactly(space().regions, call, kind, {address}).device;
   lock.unlock();
   WaitForDevice(device);
   lock.lock();
-  munmap(Pointer(address), Exactly(state().regions, call, kind, {address}).range.size);
-  state().regions.erase(address);
+  munmap(Pointer(address), Exactly(space().regions, call, kind, {address}).range.size);
+  space().regions.erase(address);
   return CUDA_SUCCESS;
 }
 
@@ -173,7 +172,7 @@ CUresult Bind(Physical& group, size_t offset, const Physical& memory, size_t mem
   group.hold->WaitForAllDevices();
   const int gpu = memory.object().gpu;
   if (!group.hold->HasDevice(gpu)) return CUDA_ERROR_INVALID_DEVICE;
-  const Lock lock(state().mutex);
+  const std::lock_guard lock(space().mutex);
   for (const Physical::Binding& binding : group.bindings) {
     const Object& old = binding.hold->object();
     if (old.gpu == gpu && offset < old.offset + old.size && old.offset < offset + size) {
@@ -209,12 +208,12 @@ struct Place {
 };
 
 CUresult Locate(CUdeviceptr address, size_t size, Place& place) {
-  const Lock lock(state().mutex);
-  const Region* region = Containing(state().regions, address);
+  const std::lock_guard lock(space().mutex);
+  const Region* region = Containing(space().regions, address);
   place.address = address;
   place.pageable = region == nullptr;
   if (!region) {
-    const bool unmapped = address == 0 || Containing(state().reservations, address);
+    const bool unmapped = address == 0 || Containing(space().reservations, address);
     return unmapped ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
   }
   if (!region->mapped) {
@@ -223,7 +222,7 @@ CUresult Locate(CUdeviceptr address, size_t size, Place& place) {
   place.multicast = region->mapped->multicast();
   if (place.multicast) place.group = region->mapped;
   place.offset = address - region->range.address;
-  const Region* last = Containing(state().regions, address + size - 1);
+  const Region* last = Containing(space().regions, address + size - 1);
   return region->accessible && last && last->accessible ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -257,8 +256,8 @@ struct Traced {
 }  // namespace
 
 std::optional<Range> MappingAt(CUdeviceptr address) {
-  const Lock lock(state().mutex);
-  const Region* region = Containing(state().regions, address);
+  const std::lock_guard lock(space().mutex);
+  const Region* region = Containing(space().regions, address);
   if (!region || !region->mapped || region->mapped->multicast()) return std::nullopt;
   return region->range;
 }
@@ -351,18 +350,18 @@ CUresult cuMemCreate(Handle* handle, size_t size, const CUmemAllocationProp* pro
 
 CUresult cuMemRelease(Handle handle) {
   return SIM_TRACED(cuMemRelease, kInit, handle)([&] {
-    const Lock lock(state().mutex);
-    const auto found = state().handles.find(handle);
-    if (found == state().handles.end()) Misuse("cuMemRelease of a handle that is already released");
-    if (--found->second->references == 0) state().handles.erase(found);
+    const std::lock_guard lock(space().mutex);
+    const auto found = space().handles.find(handle);
+    if (found == space().handles.end()) Misuse("cuMemRelease of a handle that is already released");
+    if (--found->second->references == 0) space().handles.erase(found);
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuMemRetainAllocationHandle(Handle* handle, void* pointer) {
   return SIM_TRACED(cuMemRetainAllocationHandle, kInit, handle, pointer)([&] {
-    const Lock lock(state().mutex);
-    const Region* region = Containing(state().regions, reinterpret_cast<CUdeviceptr>(pointer));
+    const std::lock_guard lock(space().mutex);
+    const Region* region = Containing(space().regions, reinterpret_cast<CUdeviceptr>(pointer));
     if (!region || !region->mapped) return CUDA_ERROR_INVALID_VALUE;
     *handle = Retain(region->mapped);
     return CUDA_SUCCESS;
@@ -377,20 +376,20 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t alignment
     const Range pages = {MapPages(0, size + step, PROT_NONE), size + step};
     if (pages.address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
     *address = (pages.address + step - 1) / step * step;
-    const Lock lock(state().mutex);
-    Add(state().reservations, Region::kReservation, {*address, size}).pages = pages;
+    const std::lock_guard lock(space().mutex);
+    Add(space().reservations, Region::kReservation, {*address, size}).pages = pages;
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
   return SIM_TRACED(cuMemAddressFree, kInit, address, size)([&] {
-    const Lock lock(state().mutex);
+    const std::lock_guard lock(space().mutex);
     const Region& region =
-        Exactly(state().reservations, "cuMemAddressFree", Region::kReservation, {address, size});
+        Exactly(space().reservations, "cuMemAddressFree", Region::kReservation, {address, size});
     if (AnyRegionIn(region.range)) return CUDA_ERROR_INVALID_VALUE;
     munmap(Pointer(region.pages.address), region.pages.size);
-    state().reservations.erase(address);
+    space().reservations.erase(address);
     return CUDA_SUCCESS;
   });
 }
@@ -403,23 +402,23 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, Handle handle
       return CUDA_ERROR_INVALID_VALUE;
     }
     if (physical->multicast()) physical->hold->WaitForAllDevices();
-    const Lock lock(state().mutex);
-    const Region* reserved = Containing(state().reservations, address);
+    const std::lock_guard lock(space().mutex);
+    const Region* reserved = Containing(space().reservations, address);
     if (!reserved || !reserved->range.Contains(address, size) || AnyRegionIn({address, size})) {
       return CUDA_ERROR_INVALID_VALUE;
     }
-    Add(state().regions, Region::kMapping, {address, size}).mapped = physical;
+    Add(space().regions, Region::kMapping, {address, size}).mapped = physical;
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   return SIM_TRACED(cuMemUnmap, kInit, address, size)([&] {
-    const Lock lock(state().mutex);
-    if (Exactly(state().regions, "cuMemUnmap", Region::kMapping, {address, size}).accessible) {
+    const std::lock_guard lock(space().mutex);
+    if (Exactly(space().regions, "cuMemUnmap", Region::kMapping, {address, size}).accessible) {
       MapPages(address, size, PROT_NONE);
     }
-    state().regions.erase(address);
+    space().regions.erase(address);
     return CUDA_SUCCESS;
   });
 }
@@ -428,9 +427,9 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
                         size_t count) {
   return SIM_TRACED(cuMemSetAccess, kInit, address, size, access, count)([&] {
     if (count == 0) return CUDA_ERROR_INVALID_VALUE;
-    const Lock lock(state().mutex);
+    const std::lock_guard lock(space().mutex);
     for (CUdeviceptr next = address; next < address + size;) {
-      Region* region = Containing(state().regions, next);
+      Region* region = Containing(space().regions, next);
       if (!region || !region->mapped) return CUDA_ERROR_INVALID_VALUE;
       const Range range = region->range;
       next = range.address + range.size;
@@ -514,8 +513,8 @@ CUresult cuMulticastBindMem(Handle handle, size_t offset, Handle memory, size_t 
 CUresult cuMulticastBindAddr(Handle handle, size_t offset, CUdeviceptr address, size_t size,
                              unsigned long long flags) {
   return SIM_TRACED(cuMulticastBindAddr, kInit, handle, offset, address, size, flags)([&] {
-    std::unique_lock lock(state().mutex);
-    const Region* region = Containing(state().regions, address);
+    std::unique_lock lock(space().mutex);
+    const Region* region = Containing(space().regions, address);
     if (!region || !region->mapped) return CUDA_ERROR_INVALID_VALUE;
     const std::shared_ptr<Physical> memory = region->mapped;
     const size_t memory_offset = address - region->range.address;
@@ -528,7 +527,7 @@ CUresult cuMulticastUnbind(Handle handle, CUdevice device, size_t offset, size_t
   return SIM_TRACED(cuMulticastUnbind, kInit, handle, device, offset, size)([&] {
     if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
     const std::shared_ptr<Physical> group = Find(handle);
-    const Lock lock(state().mutex);
+    const std::lock_guard lock(space().mutex);
     const auto matches = [&](const Physical::Binding& binding) {
       const Object& bound = binding.hold->object();
       return bound.gpu == WorldGpuOf(device) && bound.offset == offset && bound.size == size;
