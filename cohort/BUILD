@@ -51,3 +51,9 @@ shared_library(
     base = ":libcohort.so",
     deps = WITH_MPI,
 )
+
+filegroup(
+    name = "public_headers",
+    srcs = glob(["*.h"]),
+    visibility = ["//tests:__subpackages__"],
+)

@@ -3,8 +3,10 @@ load("//third_party:unity.bzl", "unity_library")
 package(default_visibility = ["//:__subpackages__"])
 
 exports_files([
+    "config.h",
     "config_file.h",
     "members.h",
+    "version.h",
 ])
 
 cc_library(

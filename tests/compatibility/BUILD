@@ -12,7 +12,6 @@ filegroup(
         "//topology:members.h",
         "//topology:version.h",
     ],
-    visibility = ["//tests/docs:__pkg__"],
 )
 
 TOOLS = [

@@ -24,7 +24,7 @@ COMMANDS = {
     "groups": ("host", 0, 0, "tools/cohort-plan --world=2 --tp=2 --json"),
     "checkup": ("host", 0, 0, "tools/cohort-doctor --json={out}"),
     "explanation": ("host", 0, 3, "tools/cohort-doctor --json={out} --explain {dumps}"),
-    "watch": ("sim", 0, 1, "tools/cohort-watch --json={out} -- tests/watch/groups 8xself,self"),
+    "watch": ("sim", 0, 1, "tools/cohort-watch --json={out} -- tests/watch/groups 10xself,self"),
     "bench": ("sim", 2, 0, "tools/cohort-bench --json={out} " + BENCH),
 }
 

@@ -13,6 +13,8 @@ from pathlib import Path
 KEPT = Path("tests/compatibility/surface.txt")
 TOOLS = ["cohort-bench", "cohort-doctor", "cohort-plan", "cohort-stress", "cohort-watch"]
 MODULES = ["cohort", "cohort.megatron", "cohort.pytest_plugin", "cohort.torch"]
+# Visible, but not for users: padding, and constructors that only the library can feed.
+NO_PROMISE = re.compile(r"::reserved$|<State>|\((address|witness|state, mode, options)\)|_QUOTE")
 INCLUDE = re.compile(r'^#include "(.+)"', re.M)
 
 
@@ -91,11 +93,12 @@ def scope_entries(text, scope, public=True):
     for head, body in declarations(text):
         if label := re.match(r"(public|protected|private): ?", head):
             public, head = label[1] == "public", head[label.end() :]
-        if not public or not head or re.match(r"friend class|(class|struct) \w+;", head + ";" * (body is None)):
+        forward = body is None and re.fullmatch(r"(friend )?(class|struct) \w+", head)
+        if not public or not head or forward or re.search(r"^using \w+::|= delete$", head):
             continue
-        if head.endswith("= delete") or re.match(r"using \w+::|static_assert", head):
-            continue
-        opened = re.fullmatch(r"(?:typedef )?(namespace|class|struct|enum class|enum) ?(\w*).*", head)
+        opened = re.fullmatch(
+            r"(?:typedef )?(namespace|class|struct|enum class|enum) ?(\w*).*", head
+        )
         if body is None or not opened or "(" in head:
             entries |= member_entries(head, scope)
         elif opened[1].startswith("enum"):
@@ -104,8 +107,7 @@ def scope_entries(text, scope, public=True):
         else:
             entries.add(scope + opened[2])
             entries |= scope_entries(body, f"{scope}{opened[2]}::", opened[1] != "class")
-    # What names a private class cannot be called by users.
-    return {entry for entry in entries if "<State>" not in entry}
+    return entries
 
 
 def header_entries(text):
@@ -135,8 +137,9 @@ def definition_entries(name, node, in_class=False):
             elif not member.startswith("_") or member.endswith("__"):
                 entries |= definition_entries(f"{name}.{member}", child, in_class=True)
         for part in ast.walk(node):
-            if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store):
-                entries |= {name + found for found in re.findall(r"^self(\.[a-z]\w*)$", ast.unparse(part))}
+            stored = isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store)
+            if stored and re.fullmatch(r"self\.[a-z]\w*", ast.unparse(part)):
+                entries.add(f"{name}.{part.attr}")
     return entries
 
 
@@ -156,7 +159,7 @@ def read_module(module):
 
 
 def module_entries(module, read=read_module):
-    """Its __all__, or else its functions and classes. Reading needs neither PyTorch nor a library."""
+    """Its __all__, or else its functions and classes. It is read, as importing may need PyTorch."""
     tree = ast.parse(read(module))
     found = definitions(tree)
     if "__all__" in found:
@@ -180,11 +183,12 @@ def help_text(folder, tool):
 
 
 def today(folder):
-    return set().union(
+    entries = set().union(
         *(header_entries(header.read_text()) for header in public_headers()),
         *map(module_entries, MODULES),
         *(help_entries(tool, help_text(folder, tool)) for tool in TOOLS),
     )
+    return {entry for entry in entries if not NO_PROMISE.search(entry)}
 
 
 def kept():

@@ -56,3 +56,9 @@ pytest_test(
     ],
     simulator = True,
 )
+
+filegroup(
+    name = "dumps_v1",
+    srcs = glob(["dumps_v1/*.json"]),
+    visibility = ["//tests/compatibility:__pkg__"],
+)

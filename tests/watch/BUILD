@@ -4,6 +4,7 @@ cc_binary(
     name = "groups",
     testonly = True,
     srcs = ["groups.cc"],
+    visibility = ["//tests/compatibility:__pkg__"],
     deps = [
         "//gpu:device",
         "//gpu:nccl",
