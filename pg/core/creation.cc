@@ -263,6 +263,12 @@ absl::Status Connect(Session& session, const Communicators& all) {
       COHORT_ASSIGN_OR_RETURN(gpu::Stream stream, gpu::MakeStream(device));
       absl::Status status =
           communicator->Run({.kind = Operation::kBarrier, .stream = stream.get()});
+      // A nonblocking call that was cut short may still launch on the stream, until it is aborted.
+      const bool cut_short =
+          !status.ok() && (!communicator->live() ||
+                           (core->options.nonblocking && absl::IsDeadlineExceeded(status)));
+      for (Backoff backoff; cut_short && communicator->phase() != Resource::Phase::kGone;)
+        backoff.Pause();
       if (const absl::Status freed = COHORT_CU(device->driver(), cuStreamDestroy, stream.release());
           !freed.ok()) {
         core->ledger.AddLeftover("stream", communicator->name(), std::string(freed.message()));
