@@ -57,7 +57,7 @@ def run_job(*arguments: object, block: int = 0, recovery: bool = False) -> list[
     if not results:
         results.append(Result(":".join(map(str, arguments[:2]))))
     if not results[-1].tags or (job.returncode != 0 and not recovery):
-        results[-1].violations.append(f"crash: status {job.returncode}\n{job.stderr[-1500:]}")
+        results[-1].violations.append(f"crash: status {job.returncode}\n{job.stderr[:2000]}")
     return results
 
 

@@ -46,6 +46,7 @@ Verdict Judge(const Rig& rig, Board& board, const std::string& name, Scenario sc
   for (int hearing = 1;; ++hearing) {
     Verdict verdict = Try(rig, board, scenario, sabotage);
     const bool prints = verdict.live[0] == rig.rank;
+    if (std::ssize(verdict.live) < rig.size && scenario.action != "exit") _exit(1);  // A crash.
     const bool doubtful = !verdict.violations.empty() &&
                           std::ranges::all_of(verdict.violations, [](const std::string& one) {
                             return one.starts_with("late:") || one.starts_with("timeout:");
