@@ -188,6 +188,8 @@ absl::StatusOr<std::vector<Ballot>> Session::VoteIn(const Meetings& meetings, Ba
     meeting->StartVote(ballot.Encode());
   }
   const absl::Time summon_at = std::max(deadline_, absl::Now() + absl::Milliseconds(100));
+  // An abort earlier in the call may have used up the time.
+  const absl::Time give_up_at = std::min(summon_at + kGiveUpAfter, deadline_ + kAbortEndsAfter);
   absl::Time leave_at = absl::InfiniteFuture();
   for (Backoff backoff;; backoff.Pause()) {
     absl::Status broken = Step("");
@@ -201,7 +203,7 @@ absl::StatusOr<std::vector<Ballot>> Session::VoteIn(const Meetings& meetings, Ba
       complete = false;
       BreakDeadlock(*meeting);
       if (absl::Now() >= summon_at) meeting->Summon();
-      if (absl::Now() >= summon_at + kGiveUpAfter) meeting->GiveUp();
+      if (absl::Now() >= give_up_at) meeting->GiveUp();
       broken.Update(meeting->over());
     }
     if (complete) break;
