@@ -260,15 +260,14 @@ absl::Status Connect(Session& session, const Communicators& all) {
     if (communicator->connected() || communicator->spec().backend != Backend::kNccl) continue;
     const auto first_collective = [communicator, device = session.core().gpu->device,
                                    core = session.core().shared_from_this()] {
+      // NCCL's thread may launch a nonblocking call even after it was cut short, so that needs a
+      // stream which outlives it: the default one.
+      if (core->options.nonblocking || std::getenv("NCCL_COMM_BLOCKING") != nullptr) {
+        return communicator->Run({.kind = Operation::kBarrier});
+      }
       COHORT_ASSIGN_OR_RETURN(gpu::Stream stream, gpu::MakeStream(device));
       absl::Status status =
           communicator->Run({.kind = Operation::kBarrier, .stream = stream.get()});
-      // A nonblocking call that was cut short may still launch on the stream, until it is aborted.
-      const bool cut_short =
-          !status.ok() && (!communicator->live() ||
-                           (core->options.nonblocking && absl::IsDeadlineExceeded(status)));
-      for (Backoff backoff; cut_short && communicator->phase() != Resource::Phase::kGone;)
-        backoff.Pause();
       if (const absl::Status freed = COHORT_CU(device->driver(), cuStreamDestroy, stream.release());
           !freed.ok()) {
         core->ledger.AddLeftover("stream", communicator->name(), std::string(freed.message()));
