@@ -87,6 +87,12 @@ class Walk {
     const std::shared_ptr<Job> job = jobs_.extract(resource.get()).mapped();
     const auto* communicator = dynamic_cast<const Communicator*>(resource.get());
     if (!job->done()) {
+      // What NCCL keeps stays even if the thread gets on and this entry goes.
+      if (communicator != nullptr && !OnHost(*communicator)) {
+        if (const auto residue = communicator->Residue()) {
+          core_->ledger.AddLeftover(residue->first, resource->name(), residue->second);
+        }
+      }
       return Record(resource,
                     core_->ledger.SetAside(*resource, WhyStuck(communicator), call_, job));
     }
