@@ -110,7 +110,6 @@ class Author {
     const int rest = size / layout.tp / layout.pp;
     if (OneIn(3)) layout.cp = Divisor(rest);
     if (OneIn(3)) layout.ep = Divisor(rest);
-    layout.cpu_twins = OneIn(8);
   }
 
   Target LayoutGroup(Mask ranks) {
