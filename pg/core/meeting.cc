@@ -226,9 +226,14 @@ void Meeting::Collect() {
 }
 
 void Meeting::GiveUp() {
+  if (!over_.ok()) return;
   Leave(absl::DeadlineExceededError(absl::StrCat(call_, " timed out, and no roll call came from ",
                                                  RanksText(Collectors()),
                                                  "; these and perhaps more are lost or frozen")));
+  // A rank that has yet to come must hear of it directly, or it would open this meeting in vain.
+  if (!Collectors().Contains(mailbox_->rank())) return;
+  const std::string verdict = Writer().Status(over_).Take();
+  for (const int member : members_.ToVector()) Send(member, Letter::kVerdict, verdict);
 }
 
 void Meeting::Leave(const absl::Status& why) {
