@@ -41,6 +41,7 @@ void Ballot::Fail(const absl::Status& cause, int64_t unix_nanos) {
   if (!cause_.ok() || cause.ok()) return;
   cause_ = cause;
   cause_time_ = unix_nanos;
+  if (absl::IsDeadlineExceeded(cause)) timed_out_ = voters_;
 }
 
 std::optional<int64_t> Ballot::MaxOf(const std::string& key) const {
@@ -69,6 +70,14 @@ absl::Status Ballot::Outcome(std::string_view call) const {
         absl::StrCat("ranks disagree: ", Difference(kCall, calls->second),
                      "; make the same calls in the same order"));
   }
+  if (absl::IsDeadlineExceeded(cause_)) {
+    // The first to run out of time is as likely to be waiting as to be the one that is stuck.
+    return Reworded(absl::StrCat(call, " timed out on ", timed_out_.Text(),
+                                 ", though all ranks answer. On rank ", rank_, ", "),
+                    cause_,
+                    ". This or a peer's call is stuck; the next Destroy's report names any thread "
+                    "that stays so");
+  }
   if (!cause_.ok()) return Reworded(absl::StrCat(call, " failed on rank ", rank_, ": "), cause_);
   std::vector<std::string> differences;
   for (const auto& [field, values] : fields_) {
@@ -88,6 +97,7 @@ std::string Ballot::Encode() const {
   };
   writer.Int(rank_).Status(cause_).Int(cause_time_);
   write_holders(voters_);
+  write_holders(timed_out_);
   writer.Int(static_cast<int64_t>(fields_.size()));
   for (const auto& [field, values] : fields_) {
     writer.Text(field).Int(static_cast<int64_t>(values.size()));
@@ -113,6 +123,7 @@ Ballot Ballot::Decode(std::string_view bytes) {
   ballot.cause_ = reader.Status();
   ballot.cause_time_ = reader.Int();
   ballot.voters_ = read_holders();
+  ballot.timed_out_ = read_holders();
   for (int64_t fields = reader.Int(); fields > 0 && reader.more(); --fields) {
     Values& values = ballot.fields_[reader.Text()];
     for (int64_t n = reader.Int(); n > 0 && reader.more(); --n) {
@@ -138,6 +149,7 @@ void Ballot::Merge(Ballot other) {
     }
   }
   voters_.Add(other.voters_);
+  timed_out_.Add(other.timed_out_);
   for (const auto& [key, number] : other.maxima_) Max(key, number);
   if (!other.cause_.ok() &&
       (cause_.ok() || std::pair(other.cause_time_, other.rank_) < std::pair(cause_time_, rank_))) {

@@ -44,7 +44,7 @@ class Ballot {
     std::string Text() const;
 
     int count = 0;
-    std::vector<int> first;  // The lowest few.
+    std::vector<int> first = {};  // The lowest few.
   };
   using Values = std::map<std::string, Holders>;
 
@@ -56,6 +56,7 @@ class Ballot {
   std::map<std::string, int64_t> maxima_;
   absl::Status cause_;
   int64_t cause_time_ = 0;
+  Holders timed_out_;
 };
 
 }  // namespace cohort::internal

@@ -137,7 +137,7 @@ absl::Status NcclCommunicator::Diagnosed(const absl::Status& status) {
   const nvls::BindFailure failure =
       found == nvls::BindFailure::kNone ? nvls::BindFailure::kUnknown : found;
   absl::Status diagnosed = Reworded(
-      absl::StrCat("NCCL could not bind NVLS multicast memory. ", nvls::Explain(failure), " ("),
+      absl::StrCat("NCCL could not bind NVLS multicast memory: ", nvls::Explain(failure), " ("),
       status, ")");
   diagnosed.SetPayload(kBindPayload, absl::Cord(Writer().Int(static_cast<int>(failure)).Take()));
   return diagnosed;

@@ -140,8 +140,8 @@ absl::StatusOr<std::set<std::string>> Decide(Core& core, const Ballot& all, bool
   }
   std::string found;
   if (const std::optional<int64_t> failure = all.MaxOf("probe")) {
-    found = absl::StrCat("A probe could bind only ", *all.MinOf("found"), " multicast objects. ",
-                         nvls::Explain(static_cast<nvls::BindFailure>(*failure)), " ");
+    found = absl::StrCat("A probe could bind only ", *all.MinOf("found"), " multicast objects: ",
+                         nvls::Explain(static_cast<nvls::BindFailure>(*failure)), ". Here, ");
   }
   return WithSlotHolders(core, Reworded(found, grant.status()));
 }

@@ -70,3 +70,14 @@ mpi_test(
         ("bind", "2.32.3", 4, "FailedBind.*"),
     ]
 ]
+
+cc_test(
+    name = "scale_test",
+    srcs = ["scale_test.cc"],
+    deps = [
+        "//pg",
+        "//pg/core:communicator",
+        "//pg/core:transport",
+        "//tests/support:main",
+    ],
+)

@@ -1,6 +1,7 @@
 // Making, finding, using and destroying groups. `Anywhere` cases run on the host backend, the
 // simulator and real NCCL; `Simulated` ones look at the NCCL boundary.
 #include <atomic>
+#include <iostream>
 #include <numeric>
 #include <thread>
 
@@ -358,10 +359,14 @@ TEST_P(Scaling, F22_CallsAndRoundsDoNotGrowWithTheWorld) {
   setenv("NCCL_HOSTID", absl::StrCat("node", Rank() / 8).c_str(), 1);
   START(GetParam());
   const int64_t inits = sim::Calls("ncclCommInitRankConfig");
-  const int64_t rounds = registry_->traffic().rounds;
+  const Registry::Traffic before = registry_->traffic();
   ASSERT_OK(registry_->Initialize({.tp = 2, .pp = 2}));
   EXPECT_EQ(sim::Calls("ncclCommInitRankConfig") - inits, 8);
-  EXPECT_EQ(registry_->traffic().rounds - rounds, 5);
+  EXPECT_EQ(registry_->traffic().rounds - before.rounds, 5);
+  const Registry::Traffic after = registry_->traffic();
+  int64_t spent[] = {after.messages - before.messages, after.bytes - before.bytes};
+  MPI_Allreduce(MPI_IN_PLACE, spent, 2, MPI_INT64_T, MPI_MAX, comm_);
+  if (Rank() == 0) std::cout << spent[0] << " messages and " << spent[1] << " bytes at most\n";
   EXPECT_TRUE(Sums(Find(kData)));
   for (const Report::Item& item : registry_->Destroy().items) {
     if (item.kind != "communicator") continue;
