@@ -68,6 +68,7 @@ absl::Status Nccl::Error(ncclResult_t result, const char* function) const {
   const std::string_view detail =
       absl::StripAsciiWhitespace(absl::NullSafeStringView(ncclGetLastError(nullptr)));
   if (!detail.empty()) absl::StrAppend(&message, " [NCCL's last warning: ", detail, "]");
+  if (detail.empty()) absl::StrAppend(&message, "; NCCL_DEBUG=WARN says more");
   return absl::Status(StatusCodeOf(result), message);
 }
 

@@ -13,18 +13,12 @@ namespace cohort {
 // releases nothing, and the handle may outlive it. Cheap to copy and safe on any thread.
 class Attachment {
  public:
-  class State;
-
-  Attachment() = default;
-  explicit Attachment(std::shared_ptr<State> state) : state_(std::move(state)) {}
-
   bool stale() const;
 
- protected:
-  const std::shared_ptr<State>& state() const { return state_; }
-
  private:
+  class State;
   friend class Registry;
+  friend struct Handles;
 
   std::shared_ptr<State> state_;
 };
@@ -39,16 +33,12 @@ class SymmetricBuffer : public Attachment {
     size_t bytes;              // What was asked for, rounded up.
   };
 
-  using Attachment::Attachment;
-
   absl::StatusOr<View> view() const;
 };
 
 // A pool of pinned host buffers for copies to the device.
 class Staging : public Attachment {
  public:
-  using Attachment::Attachment;
-
   // Queues a copy of host memory to the device without synchronizing the stream. `source` may be
   // reused at once. Waits for an earlier copy only when the pool is full. Cannot be captured.
   absl::Status Copy(void* destination, const void* source, size_t bytes, Stream stream) const;

@@ -30,9 +30,9 @@ int cohort_api_version(void);
 // The library's release, such as "0.1.0".
 const char* cohort_version(void);
 
-#define COHORT_QUOTE_(text) #text
-#define COHORT_QUOTE(text) COHORT_QUOTE_(text)
-#define COHORT_HERE __FILE__ ":" COHORT_QUOTE(__LINE__)
+#define COHORT_INTERNAL_TEXT(text) #text
+#define COHORT_INTERNAL_QUOTE(text) COHORT_INTERNAL_TEXT(text)
+#define COHORT_HERE __FILE__ ":" COHORT_INTERNAL_QUOTE(__LINE__)
 
 typedef struct cohort_attachment cohort_attachment;
 typedef struct cohort_bootstrap cohort_bootstrap;
@@ -144,7 +144,7 @@ typedef struct cohort_options {
   bool has_device;
   bool no_watch_streams;
   bool nonblocking;
-  bool no_connect;
+  bool connect;
   bool lazy;
   bool nvls_refuse_when_short;
   bool nvls_change_environment;

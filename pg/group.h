@@ -22,11 +22,8 @@ namespace cohort {
 // the NCCL backend a collective returns once it is queued, and can be captured into a CUDA graph.
 class Group {
  public:
-  class State;
-
   // A handle on nothing, which is stale.
   Group() = default;
-  explicit Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
   bool stale() const;
   const std::string& name() const;
@@ -91,7 +88,11 @@ class Group {
   friend bool operator==(const Group&, const Group&) = default;
 
  private:
+  class State;
   friend class Registry;
+  friend struct Handles;
+
+  explicit Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<State> state_;
 };

@@ -30,8 +30,8 @@ struct NvlsOptions {
   std::string domain = {};
 };
 
-// A registry's settings. All but the device, the deadlines, the streams, the handler and the NVLink
-// domain must be equal on all ranks.
+// A registry's settings. `backend`, `sharing`, `nonblocking`, `connect`, `lazy`, `keep_idle` and
+// the multicast budget must be equal on all ranks, and Create checks that.
 struct Options {
   Backend backend = Backend::kAuto;
   Sharing sharing = Sharing::kLanes;

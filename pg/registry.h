@@ -24,8 +24,9 @@ namespace cohort {
 // Owns a rank's process groups and all that hangs on them. A process can have several.
 //
 // Every method is safe on any thread. Lifecycle calls, which are all that are not const, take
-// turns; Abort interrupts them. They are refused during a graph capture and inside a release
-// callback. Each returns by Options::deadline, plus at most 2 s, whatever other ranks do.
+// turns, and Abort interrupts them. They are refused inside a release callback and, but for Abort,
+// during a graph capture. Each returns by Options::deadline, plus at most 2 s, whatever other ranks
+// do; pg/mpi.h gives the one exception.
 //
 // A collective call must be made by all the ranks that it names, and ranks must make the calls that
 // they share in one order. One that makes something does so on all of them or on none, and all get

@@ -25,7 +25,8 @@ struct Report {
 
   struct Item {
     // "group", "communicator", "graph", "buffer", "window", "callback", "symmetric-memory",
-    // "staging", or what NCCL or MPI kept: "multicast-slot", "nccl-bootstrap", "mpi-request".
+    // "staging", "stream", a stuck "thread", or what NCCL or MPI kept: "multicast-slot",
+    // "nccl-bootstrap", "mpi-request".
     std::string kind;
     std::string name;
     std::string site;  // Where the caller asked for it.

@@ -22,7 +22,10 @@ cc_library(
 cc_library(
     name = "members",
     srcs = ["members.cc"],
-    hdrs = ["members.h"],
+    hdrs = [
+        "members.h",
+        "members_math.h",
+    ],
     deps = ["@cohort_deps//:absl"],
 )
 

@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "topology/members_math.h"
 #include "topology/names.h"
 
 namespace cohort::internal {
@@ -236,7 +237,7 @@ Members Grid::Along(Axes axes, int rank, int dp_parts) const {
     first -= Coordinate(rank, axis) % extent[axis] * stride[axis];
   }
   Members members = Members::Range(first, 1);
-  for (const Axis axis : order) members = members.Repeat(extent[axis], stride[axis]);
+  for (const Axis axis : order) members = MembersMath::Repeat(members, extent[axis], stride[axis]);
   return members;
 }
 

@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "topology/grid.h"
 #include "topology/kinds.h"
+#include "topology/members_math.h"
 #include "topology/names.h"
 #include "topology/options.h"
 
@@ -75,7 +76,7 @@ absl::StatusOr<StagePicks> PickStages(const Grid& grid, std::string_view field,
 std::string DescribePicks(const StagePicks& picks) {
   uint64_t digest = 0;
   for (const auto& [first, stages] : picks) {
-    digest = (digest * 31 + first) * 1099511628211U + stages.Fingerprint();
+    digest = (digest * 31 + first) * 1099511628211U + MembersMath::Fingerprint(stages);
   }
   const Members& stages = picks.begin()->second;
   std::string text = absl::StrCat("stages ", stages.ToString());
@@ -142,16 +143,18 @@ struct Layout::State {
         break;
       case kCut: {
         const int first = place - place % kind.size;
-        return whole.Select(Members::Range(first, std::min(kind.size, whole.size() - first)));
+        return MembersMath::Select(
+            whole, Members::Range(first, std::min(kind.size, whole.size() - first)));
       }
       case kLevel: {
         const int first = place - place / kind.stride % kind.size * kind.stride;
-        return whole.Select(Members::Range(first, 1).Repeat(kind.size, kind.stride));
+        return MembersMath::Select(
+            whole, MembersMath::Repeat(Members::Range(first, 1), kind.size, kind.stride));
       }
       case kEmbedding:
       case kPositionEmbedding: {
         const StagePicks& picks = kind.piece == kEmbedding ? embedding : position_embedding;
-        return whole.Select(std::prev(picks.upper_bound(whole[0]))->second);
+        return MembersMath::Select(whole, std::prev(picks.upper_bound(whole[0]))->second);
       }
       case kInstance:
         return GridOf(kind).Along(kind.axes, whole[place], kind.size);
@@ -173,8 +176,9 @@ absl::StatusOr<Layout> Layout::Create(LayoutConfig config) {
   state->options = *std::move(options);
 
   const Members first = Members::Range(0, 1);
-  absl::StatusOr<StagePicks> picks = PickStages(
-      grids->dense, "embedding_ranks", config.embedding_ranks, first.Repeat(2, config.pp - 1));
+  absl::StatusOr<StagePicks> picks =
+      PickStages(grids->dense, "embedding_ranks", config.embedding_ranks,
+                 MembersMath::Repeat(first, 2, config.pp - 1));
   if (!picks.ok()) return picks.status();
   state->embedding = *std::move(picks);
   picks =

@@ -30,27 +30,24 @@ class Members {
   std::optional<int> PlaceOf(int rank) const;
   bool Contains(int rank) const { return PlaceOf(rank).has_value(); }
 
-  // The members at the given places, which must lie in [0, size()). Constant time when either set
-  // is a range.
-  Members Select(const Members& places) const;
-  // The union of `times` copies of this set, each `stride` (positive) ranks above the one before.
-  Members Repeat(int times, int stride) const;
-
   std::vector<int> ToVector() const;
   // Such as "0-3, 8, 12". Very long lists are cut, and say how many ranks they hold.
   std::string ToString() const;
-  // Equal for equal sets, in every process.
-  uint64_t Fingerprint() const;
 
   friend bool operator==(const Members& a, const Members& b);
 
  private:
+  friend struct MembersMath;
+
   struct Axis {
     int size = 1;
     int stride = 0;
     friend bool operator==(const Axis&, const Axis&) = default;
   };
 
+  Members Select(const Members& places) const;
+  Members Repeat(int times, int stride) const;
+  uint64_t Fingerprint() const;
   static Members OfSorted(std::vector<int> ranks);
   Members Slice(int place, int count) const;
   bool IsWholeLattice() const;

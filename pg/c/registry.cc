@@ -52,7 +52,7 @@ absl::StatusOr<Options> ToOptions(const cohort_options* given) {
   options.watch_streams = !from.no_watch_streams;
   options.streams.assign(streams.begin(), streams.end());
   options.nonblocking = from.nonblocking;
-  options.connect = !from.no_connect;
+  options.connect = from.connect;
   options.lazy = from.lazy;
   options.keep_idle = from.keep_idle;
   if (from.max_background != 0) options.max_background = from.max_background;

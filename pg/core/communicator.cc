@@ -91,7 +91,8 @@ absl::Status Communicator::CheckInTime() const {
   if (now - *call_began() > deadline()) return Overdue();
   if (absl::ToUnixNanos(now) < hurry_until_) return absl::OkStatus();
   return absl::DeadlineExceededError(
-      absl::StrCat(history_->DescribeLast(), " was not done in the time that its teardown had"));
+      absl::StrCat(history_->DescribeLast(),
+                   " was not done in the time that its teardown had; see that all members run it"));
 }
 
 absl::Status Communicator::Overdue() const {

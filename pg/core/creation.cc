@@ -285,7 +285,8 @@ absl::StatusOr<std::shared_ptr<Communicator>> CommunicatorOf(const GroupState& g
   if (std::shared_ptr<Communicator> made = group.link->communicator()) return made;
 
   const std::shared_ptr<Core> core = group.core.lock();
-  if (core == nullptr) return StaleError("the group is stale: its registry has been destroyed");
+  if (core == nullptr)
+    return StaleError("the group is stale: its registry has been destroyed; create another");
   const Link& link = *group.link;
   Session session(*core, absl::StrCat("the first use of \"", link.name(), "\""));
   COHORT_RETURN_IF_ERROR(group.Awake());

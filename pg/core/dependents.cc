@@ -135,7 +135,8 @@ absl::StatusOr<std::vector<Target>> TargetsOf(const GroupStates& groups) {
 
 absl::Status CheckBuffer(const void* buffer, size_t bytes) {
   if (buffer != nullptr && bytes > 0) return absl::OkStatus();
-  return absl::InvalidArgumentError("the buffer is null or empty; pass GPU memory and its size");
+  return absl::InvalidArgumentError(
+      "the buffer to register is null or empty; pass GPU memory and its size");
 }
 
 // Enrols the registration first, and adds it to `parts` whatever comes of it.
@@ -213,7 +214,7 @@ absl::StatusOr<Resources> AttachGraph(Core& core, const GroupStates& groups, CUg
   COHORT_RETURN_IF_ERROR(session.refusal());
   if (core.gpu == nullptr) {
     return absl::FailedPreconditionError(
-        "AttachGraph needs the NCCL backend, and this is the host's");
+        "AttachGraph needs the NCCL backend; create the registry with it");
   }
   if (graph == nullptr && executable == nullptr) {
     return absl::InvalidArgumentError("AttachGraph was given no graph and no executable; pass one");

@@ -125,10 +125,19 @@ class Attachment::State {
   internal::Resources parts;  // Never empty.
 };
 
+// The way between public handles and the ledger's entries.
+struct Handles {
+  using GroupState = Group::State;
+  using AttachmentState = Attachment::State;
+
+  static Group Of(std::shared_ptr<GroupState> state) { return Group(std::move(state)); }
+  static const AttachmentState* StateOf(const Attachment& handle) { return handle.state_.get(); }
+};
+
 namespace internal {
 
 using Links = std::vector<std::shared_ptr<Link>>;
-using GroupState = Group::State;
+using GroupState = Handles::GroupState;
 
 // Puts links of any origin into an order that all ranks share.
 inline void SortAlike(Links& links) {

@@ -17,7 +17,7 @@ namespace {
 using internal::Link;
 using internal::Operation;
 
-absl::Status Usable(const std::shared_ptr<Group::State>& state) {
+absl::Status Usable(const std::shared_ptr<internal::GroupState>& state) {
   return state != nullptr
              ? state->Awake()
              : internal::StaleError("the group handle is empty; get one from a registry");
@@ -38,7 +38,7 @@ absl::Status CopyAlone(const gpu::Device* device, void* to, const void* from, si
 absl::Status RunAlone(const Link& link, const Operation& operation) {
   const std::shared_ptr<const gpu::Device> device = link.device();
   if (device == nullptr && link.spec.backend == Backend::kNccl) {
-    return internal::StaleError("the group is stale: it has been released");
+    return internal::StaleError("the group is stale: it has been released; find it again");
   }
   if (operation.kind == Operation::kBarrier && device != nullptr) {
     const gpu::ScopedContext current(*device);
@@ -63,7 +63,7 @@ absl::Status RunAlone(const Link& link, const Operation& operation) {
 }
 
 // A lazy group cannot be made inside a capture, and only the call's own stream tells of this one.
-absl::Status CheckNotCapturing(const Group::State& group, Stream stream) {
+absl::Status CheckNotCapturing(const internal::GroupState& group, Stream stream) {
   const std::shared_ptr<const gpu::Device> device = group.link->device();
   if (device == nullptr) return absl::OkStatus();
   const gpu::ScopedContext current(*device);
@@ -74,7 +74,7 @@ absl::Status CheckNotCapturing(const Group::State& group, Stream stream) {
                    "\" would have to be made inside a graph capture; call WarmUp before it"));
 }
 
-absl::Status Run(const std::shared_ptr<Group::State>& state, const Operation& operation) {
+absl::Status Run(const std::shared_ptr<internal::GroupState>& state, const Operation& operation) {
   COHORT_RETURN_IF_ERROR(Usable(state));
   const Link& link = *state->link;
   if (const absl::Status bad = operation.Check(link.spec.rank, link.spec.members.size());
@@ -215,7 +215,8 @@ absl::Status Group::Barrier(Stream stream) const {
 absl::StatusOr<std::optional<int64_t>> Group::AgreeOnReplay(std::optional<int64_t> size) const {
   COHORT_RETURN_IF_ERROR(Usable(state_));
   const std::shared_ptr<internal::Core> core = state_->core.lock();
-  if (core == nullptr) return internal::StaleError("the group's registry has been destroyed");
+  if (core == nullptr)
+    return internal::StaleError("the group's registry has been destroyed; create another");
   internal::Session session(*core, "AgreeOnReplay", internal::Session::kAside,
                             core->options.collective_deadline);
   COHORT_RETURN_IF_ERROR(session.refusal());

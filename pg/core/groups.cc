@@ -6,6 +6,7 @@
 #include "pg/core/lifecycle.h"
 #include "pg/core/teardown.h"
 #include "pg/core/wire.h"
+#include "topology/members_math.h"
 #include "topology/plan.h"
 
 namespace cohort::internal {
@@ -92,12 +93,12 @@ absl::StatusOr<Group> MakeGroup(Session& session, const Members& members, const 
   auto group = std::make_shared<GroupState>(core, origin, spec.name, site.text, link);
   COHORT_RETURN_IF_ERROR(core.ledger.Enrol(group, {link}));
   COHORT_RETURN_IF_ERROR(core.ledger.Enrol(std::make_shared<Scope>(std::move(farewell)), {group}));
-  return Group(std::move(group));
+  return Handles::Of(std::move(group));
 }
 
 std::optional<Group> LiveDefault(const Core& core) {
   for (const auto& group : Only<GroupState>(core.ledger.Live())) {
-    if (group->origin == GroupState::kDefault) return Group(group);
+    if (group->origin == GroupState::kDefault) return Handles::Of(group);
   }
   return std::nullopt;
 }
@@ -129,14 +130,15 @@ absl::StatusOr<Group> Borrow(Core& core, NativeCommunicator native, absl::Span<c
   if (native.backend == Backend::kNccl && native.handle == 0) {
     return absl::InvalidArgumentError("Borrow was given a null communicator; pass a live one");
   }
-  const std::shared_ptr<Link> link = NewLink(core,
-                                             {.name = name,
-                                              .site = site.text,
-                                              .members = members,
-                                              .backend = native.backend,
-                                              .id = StableHash(members.Fingerprint(), name),
-                                              .borrowed = native.handle},
-                                             "");
+  const std::shared_ptr<Link> link =
+      NewLink(core,
+              {.name = name,
+               .site = site.text,
+               .members = members,
+               .backend = native.backend,
+               .id = StableHash(MembersMath::Fingerprint(members), name),
+               .borrowed = native.handle},
+              "");
   const std::shared_ptr<Communicator> communicator = NewCommunicator(core, link);
   const absl::Status status = session.Run(
       "checking the communicator", [communicator] { return communicator->Create({}); },
@@ -149,7 +151,7 @@ absl::StatusOr<Group> Borrow(Core& core, NativeCommunicator native, absl::Span<c
   auto group =
       std::make_shared<GroupState>(core, GroupState::kBorrowed, std::move(name), site.text, link);
   COHORT_RETURN_IF_ERROR(core.ledger.Enrol(group, {link}));
-  return Group(std::move(group));
+  return Handles::Of(std::move(group));
 }
 
 // Not ncclCommShrink: that needs the parent alive, and the watchdog has usually aborted it by now.

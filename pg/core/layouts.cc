@@ -10,6 +10,7 @@
 #include "pg/core/slots.h"
 #include "pg/core/teardown.h"
 #include "pg/core/wire.h"
+#include "topology/members_math.h"
 #include "topology/plan.h"
 
 namespace cohort::internal {
@@ -48,7 +49,7 @@ absl::StatusOr<Planned> PlanLayout(Core& core, LayoutConfig config, const Member
     return absl::OkStatus();
   }));
   for (PlannedCommunicator& one : planned->plan.communicators)
-    one.members = ranks.Select(one.members);
+    one.members = MembersMath::Select(ranks, one.members);
   planned->links.resize(planned->plan.communicators.size());
   return *std::move(planned);
 }

@@ -39,7 +39,9 @@ std::vector<Ledger::Entry>::const_iterator Ledger::Find(const Resource& resource
 absl::Status Ledger::Enrol(std::shared_ptr<Resource> resource, Resources needs) {
   const std::lock_guard lock(mutex_);
   for (const auto& need : needs) {
-    if (!need->live()) return StaleError(absl::StrCat("\"", need->name(), "\" has been released"));
+    if (!need->live())
+      return StaleError(
+          absl::StrCat("\"", need->name(), "\" has been released; find the group again"));
   }
   entries_.push_back({.resource = std::move(resource), .needs = std::move(needs)});
   return absl::OkStatus();

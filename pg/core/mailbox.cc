@@ -64,7 +64,7 @@ void Mailbox::Close(const MeetingKey& key) {
 }
 
 absl::Status Mailbox::Usable() const {
-  if (transport_ == nullptr) return StaleError("the registry has been destroyed");
+  if (transport_ == nullptr) return StaleError("the registry has been destroyed; create another");
   return transport_->Usable();
 }
 

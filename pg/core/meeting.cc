@@ -8,6 +8,7 @@
 #include "pg/core/ballot.h"
 #include "pg/core/errors.h"
 #include "pg/core/wire.h"
+#include "topology/members_math.h"
 
 namespace cohort::internal {
 namespace {
@@ -39,7 +40,7 @@ std::vector<int> Neighbours(const Members& members, int rank) {
 std::shared_ptr<Meeting> Meeting::Next(const std::shared_ptr<Mailbox>& mailbox,
                                        std::string_view purpose, const Members& members) {
   while (true) {
-    const MeetingKey key = mailbox->Open(StableHash(members.Fingerprint(), purpose));
+    const MeetingKey key = mailbox->Open(StableHash(MembersMath::Fingerprint(members), purpose));
     auto meeting = std::make_shared<Meeting>(mailbox, key, members);
     if (!mailbox->IsOver(key)) return meeting;
     meeting->Step("too late");  // Passes the news on to the ranks behind this one.
@@ -227,9 +228,9 @@ void Meeting::Collect() {
 
 void Meeting::GiveUp() {
   if (!over_.ok()) return;
-  Leave(absl::DeadlineExceededError(absl::StrCat(call_, " timed out, and no roll call came from ",
-                                                 RanksText(Collectors()),
-                                                 "; these and perhaps more are lost or frozen")));
+  Leave(absl::DeadlineExceededError(
+      absl::StrCat(call_, " timed out, and no roll call came from ", RanksText(Collectors()),
+                   "; these and perhaps more are lost or frozen, so look there")));
   // A rank that has yet to come must hear of it directly, or it would open this meeting in vain.
   if (!Collectors().Contains(mailbox_->rank())) return;
   const std::string verdict = Writer().Status(over_).Take();

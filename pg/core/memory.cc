@@ -141,8 +141,8 @@ class LinkStream : public Resource {
 };
 
 absl::Status NeedsNccl(std::string_view what) {
-  return absl::FailedPreconditionError(
-      absl::StrCat(what, " needs the NCCL backend, and this is the host's"));
+  return absl::FailedPreconditionError(absl::StrCat(
+      what, " needs the NCCL backend; create the registry with it, and use no CPU group"));
 }
 
 }  // namespace
@@ -201,7 +201,8 @@ absl::StatusOr<Stream> StreamOf(const GroupState& group) {
   const std::shared_ptr<const gpu::Device> device = link.device();
   COHORT_RETURN_IF_ERROR(group.Usable());
   if (link.stream != nullptr) return link.stream;
-  if (core == nullptr || device == nullptr) return StaleError("the group is being released");
+  if (core == nullptr || device == nullptr)
+    return StaleError("the group is being released; find it again later");
   COHORT_ASSIGN_OR_RETURN(gpu::Stream stream,
                           gpu::MakeStream(device, link.spec.options.high_priority_stream));
   const auto entry = std::make_shared<LinkStream>(link, std::move(stream));
@@ -223,7 +224,8 @@ Resources MemoryAt(const Core& core, const void* address) {
 namespace {
 
 template <typename Entry>
-absl::StatusOr<const Entry*> EntryOf(const std::shared_ptr<Attachment::State>& state) {
+absl::StatusOr<const Entry*> EntryOf(const Attachment& handle) {
+  const Handles::AttachmentState* state = Handles::StateOf(handle);
   const auto* entry = state ? dynamic_cast<const Entry*>(state->parts[0].get()) : nullptr;
   if (entry == nullptr) return internal::StaleError("the handle is empty; get one from a registry");
   COHORT_RETURN_IF_ERROR(entry->Usable());
@@ -239,13 +241,13 @@ bool Attachment::stale() const {
 }
 
 absl::StatusOr<SymmetricBuffer::View> SymmetricBuffer::view() const {
-  COHORT_ASSIGN_OR_RETURN(const auto* memory, EntryOf<internal::Symmetric>(state()));
+  COHORT_ASSIGN_OR_RETURN(const auto* memory, EntryOf<internal::Symmetric>(*this));
   return memory->view();
 }
 
 absl::Status Staging::Copy(void* destination, const void* source, size_t bytes,
                            Stream stream) const {
-  COHORT_ASSIGN_OR_RETURN(const auto* staging, EntryOf<internal::StagingEntry>(state()));
+  COHORT_ASSIGN_OR_RETURN(const auto* staging, EntryOf<internal::StagingEntry>(*this));
   return staging->Copy(destination, source, bytes, stream);
 }
 

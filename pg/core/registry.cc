@@ -28,10 +28,12 @@ class Registry::Impl {
 
   // The groups' states, if all are live groups of this registry.
   absl::StatusOr<GroupStates> StatesOf(absl::Span<const Group> groups) const {
-    if (groups.empty()) return absl::InvalidArgumentError("no group was given; name at least one");
+    if (groups.empty())
+      return absl::InvalidArgumentError("no group was given to attach to; name at least one");
     GroupStates states;
     for (const Group& group : groups) {
-      if (group.state_ == nullptr) return internal::StaleError("a group handle is empty");
+      if (group.state_ == nullptr)
+        return internal::StaleError("a group handle is empty; get one from a registry");
       COHORT_RETURN_IF_ERROR(group.state_->Usable());
       if (!Owns(group.state_->core)) return Foreign(group.name());
       states.push_back(group.state_);
@@ -47,7 +49,9 @@ class Registry::Impl {
   template <typename Handle>
   absl::StatusOr<Handle> HandleOn(absl::StatusOr<internal::Resources> parts) const {
     if (!parts.ok()) return parts.status();
-    return Handle(std::make_shared<Attachment::State>(Attachment::State{core, *std::move(parts)}));
+    Handle handle;
+    handle.state_ = std::make_shared<Attachment::State>(Attachment::State{core, *std::move(parts)});
+    return handle;
   }
 
   const std::shared_ptr<Core> core = std::make_shared<Core>();
@@ -154,8 +158,10 @@ absl::StatusOr<Group> Registry::Find(const Members& members) const {
 }
 
 std::vector<Group> Registry::groups() const {
-  const GroupStates all = Only<GroupState>(impl_->core->ledger.Live());
-  return std::vector<Group>(all.begin(), all.end());
+  std::vector<Group> all;
+  for (const auto& state : Only<GroupState>(impl_->core->ledger.Live()))
+    all.push_back(Group(state));
+  return all;
 }
 
 absl::StatusOr<Attachment> Registry::AttachGraph(absl::Span<const Group> groups, CUgraph_st* graph,
@@ -230,7 +236,9 @@ Report Registry::Abort(std::string_view reason) {
 absl::Status Registry::RollCall() { return internal::RollCall(*impl_->core); }
 
 absl::StatusOr<Group> Registry::Shrink(const Group& group, const Members& lost, const Site& site) {
-  if (group.state_ == nullptr) return internal::StaleError("Shrink was given an empty handle");
+  if (group.state_ == nullptr)
+    return internal::StaleError(
+        "Shrink was given an empty handle; pass the group that lost a rank");
   if (!impl_->Owns(group.state_->core)) return Impl::Foreign(group.name());
   return internal::Shrink(*impl_->core, *group.state_, lost, site);
 }

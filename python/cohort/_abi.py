@@ -117,7 +117,7 @@ STRUCTS = {
     "options": "i backend sharing; d deadline_seconds collective_deadline_seconds;"
     " p on_fault fault_context streams; z stream_count; s nvls_domain;"
     " i device keep_idle max_background nvls_slots nvls_reserve;"
-    " b has_device no_watch_streams nonblocking no_connect lazy nvls_refuse_when_short"
+    " b has_device no_watch_streams nonblocking connect lazy nvls_refuse_when_short"
     " nvls_change_environment nvls_no_probe; i reserved",
     "report_info": "z item_count; p forced error; d elapsed_seconds; b clean",
     "report_item": "s kind name site detail; p groups; z group_count bytes; d made_in_seconds;"

@@ -57,7 +57,7 @@ _NUMBERED = {
 _SHARP_KINDS = ("dp-cp", "expert-dp-inter")
 
 
-def kind_of(description: str | None) -> str | None:
+def _kind_of(description: str | None) -> str | None:
     """The kind of group, such as "tp", that Megatron describes so."""
     numbered = re.fullmatch(r"(\D+)(\d+)", description or "")
     if numbered and numbered[1] in _NUMBERED:
@@ -115,7 +115,7 @@ class Adapter:
 
         _backend.ensure_root(self._options, given.get("timeout"))
         spec = _backend.spec_of(given.get("pg_options"))
-        kind = kind_of(given.get("group_desc"))
+        kind = _kind_of(given.get("group_desc"))
         sharp = kind in _SHARP_KINDS and os.environ.get("NCCL_COLLNET_ENABLE") == "1"
         given["backend"] = _backend.NAME
         given["pg_options"] = dataclasses.replace(

@@ -41,7 +41,7 @@ class Options:
     watch_streams: bool = True
     streams: Sequence[int] = ()
     nonblocking: bool = False
-    connect: bool = True
+    connect: bool = False
     lazy: bool | None = None  # By default only under torch.distributed on GPUs.
     keep_idle: int = 0
     max_background: int = 4
@@ -108,7 +108,7 @@ def options_struct(options: Options) -> tuple[Any, Any]:
         has_device=options.device is not None,
         no_watch_streams=not options.watch_streams,
         nonblocking=options.nonblocking,
-        no_connect=not options.connect,
+        connect=options.connect,
         lazy=bool(options.lazy),
         nvls_refuse_when_short=options.nvls.refuse_when_short,
         nvls_change_environment=options.nvls.change_environment,

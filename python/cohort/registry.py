@@ -140,7 +140,7 @@ class Registry:
         except BaseException:
             del _native.contexts[self._fault_context]
             raise
-        self.site = _native.site()
+        self._site = _native.site()
         info = self.info()
         self.rank, self.size, self.backend = info.rank, info.size, info.backend
         open_registries.append(self)
@@ -232,7 +232,7 @@ class Registry:
         return group
 
     def warm_up(self) -> None:
-        """Makes and connects every communicator that is still lazy, all at once. Collective."""
+        """Makes and connects every communicator that is still lazy. Collective."""
         self._call("warm_up")
 
     # Finding groups.

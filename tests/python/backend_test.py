@@ -231,8 +231,8 @@ def test_the_default_group_may_be_another_backends(adapter, mode):
 
 
 def test_numbered_descriptions_have_kinds():
-    assert cohort.megatron.kind_of("HYBRID_DP_CP_GROUP_16") == "hybrid-dp-cp-16"
-    assert cohort.megatron.kind_of("HIERARCHICAL_CONTEXT_PARALLEL_GROUP_L1") == "cp-level-1"
-    assert cohort.megatron.kind_of("DATA_PARALLEL_GROUP_WITH_CP_AG") is None
+    assert cohort.megatron._kind_of("HYBRID_DP_CP_GROUP_16") == "hybrid-dp-cp-16"
+    assert cohort.megatron._kind_of("HIERARCHICAL_CONTEXT_PARALLEL_GROUP_L1") == "cp-level-1"
+    assert cohort.megatron._kind_of("DATA_PARALLEL_GROUP_WITH_CP_AG") is None
     lanes = {cohort.lane_of(kind) for kind in [*cohort.megatron._KINDS.values(), "cp-level-1"]}
     assert lanes == {"model", "pipeline", "gradients", "dispatch", "context", "weights"}

@@ -13,7 +13,7 @@ export TMPDIR=$scratch OMPI_MCA_btl_vader_backing_directory=$scratch
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
 export OMPI_MCA_plm=isolated COHORT_TEST_ON=$on
 export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
-export PATH=${COHORT_TOOLCHAIN:-/usr}/bin:$PATH
+export PATH=${COHORT_TOOLCHAIN:+$COHORT_TOOLCHAIN/bin:}$PATH
 unset TEST_PREMATURE_EXIT_FILE
 if ((EUID == 0)); then
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

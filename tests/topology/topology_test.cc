@@ -12,6 +12,7 @@
 #include "nvls/budget.h"
 #include "tests/support/matchers.h"
 #include "topology/domain.h"
+#include "topology/members_math.h"
 #include "topology/plan.h"
 
 // Counts what this thread allocates, for the test of planning at scale.
@@ -53,7 +54,9 @@ TEST(Members, SortsRefusesAndPrints) {
   EXPECT_EQ(*Members::Of({}), Members());
   EXPECT_EQ(Members().PlaceOf(0), std::nullopt);
   EXPECT_EQ(Members::Of({0, INT_MAX})->PlaceOf(INT_MAX), 1);
-  EXPECT_TRUE(Members::Range(0, 1).Repeat(5000, 2).ToString().ends_with("..., 9998 (5000 ranks)"));
+  EXPECT_TRUE(MembersMath::Repeat(Members::Range(0, 1), 5000, 2)
+                  .ToString()
+                  .ends_with("..., 9998 (5000 ranks)"));
 }
 
 TEST(Members, EveryFormActsLikeAPlainSet) {
@@ -68,15 +71,15 @@ TEST(Members, EveryFormActsLikeAPlainSet) {
       if (Below(random, 2) == 0) {
         const int times = 1 + Below(random, 3);
         const int stride = std::max(1, model.back() - model.front() + Below(random, 4));
-        members = members.Repeat(times, stride);
+        members = MembersMath::Repeat(members, times, stride);
         for (int i = 0; i < times * size; ++i) next.insert(model[i % size] + i / size * stride);
       } else {
         const int first = Below(random, size);
         const int stride = 1 + Below(random, 2);
-        Members places = Members::Range(first, 1).Repeat(
-            1 + Below(random, (size - first - 1) / stride + 1), stride);
+        Members places = MembersMath::Repeat(
+            Members::Range(first, 1), 1 + Below(random, (size - first - 1) / stride + 1), stride);
         if (Below(random, 3) == 0) places = *Members::Of(places.ToVector());
-        members = members.Select(places);
+        members = MembersMath::Select(members, places);
         for (const int place : places.ToVector()) next.insert(model[place]);
       }
       model.assign(next.begin(), next.end());
@@ -87,7 +90,7 @@ TEST(Members, EveryFormActsLikeAPlainSet) {
       ASSERT_EQ(members.PlaceOf(rank).value_or(model.size()), found - model.begin());
     }
     ASSERT_EQ(members, *Members::Of(model));
-    ASSERT_EQ(members.Fingerprint(), Members::Of(model)->Fingerprint());
+    ASSERT_EQ(MembersMath::Fingerprint(members), MembersMath::Fingerprint(*Members::Of(model)));
     for (const auto& [ranks, other] : seen) {
       if (ranks.size() != model.size()) continue;
       ASSERT_EQ(members == other, model == ranks);
@@ -95,7 +98,7 @@ TEST(Members, EveryFormActsLikeAPlainSet) {
     seen.emplace(model, members);
   }
   std::set<uint64_t> fingerprints;
-  for (const auto& [ranks, members] : seen) fingerprints.insert(members.Fingerprint());
+  for (const auto& [ranks, members] : seen) fingerprints.insert(MembersMath::Fingerprint(members));
   EXPECT_EQ(fingerprints.size(), seen.size());
 }
 
@@ -162,9 +165,9 @@ void CheckPlansAgree(const Layout& layout, Sharing sharing) {
     }
     for (size_t i = 0; i < texts.size(); ++i) {
       const PlannedCommunicator& each = plan.communicators[i];
-      const std::string text =
-          absl::StrCat(texts[i], each.lane, each.members.Fingerprint(), SharingKey(each.options),
-                       each.options.name, each.options.nvls_priority, each.cpu);
+      const std::string text = absl::StrCat(
+          texts[i], each.lane, MembersMath::Fingerprint(each.members), SharingKey(each.options),
+          each.options.name, each.options.nvls_priority, each.cpu);
       auto& [first, absent] =
           plans.try_emplace({each.name, each.members[0]}, text, each.members.size()).first->second;
       ASSERT_EQ(text, first);

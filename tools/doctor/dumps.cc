@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 #include "gpu/status_macros.h"
 #include "tools/output.h"
+#include "topology/members_math.h"
 
 namespace cohort::tools::doctor {
 namespace {
@@ -191,7 +192,7 @@ absl::Status AddDump(const std::string& path, Dumps& dumps) {
   const auto join = [&](auto& entries, const Json& one) -> auto& {
     const std::string id = fields.Text(one, "id");
     const Members members = fields.MembersOf(one, rank, size);
-    auto& entry = entries[absl::StrCat(id, " ", members.Fingerprint())];
+    auto& entry = entries[absl::StrCat(id, " ", MembersMath::Fingerprint(members))];
     entry.members = members;
     return entry;
   };
