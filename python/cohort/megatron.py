@@ -130,7 +130,7 @@ class Adapter:
     def _initialize(self, *arguments: Any, **keywords: Any) -> Any:
         result = self._originals["initialize_model_parallel"](*arguments, **keywords)
         if self.mode == "cohort" and _backend.registry().options.lazy:
-            _backend.registry().warm_up()  # Together is faster than each at its first use.
+            _backend.registry().warm_up()  # Makes the communicators together, not each at its first use.
         return result
 
     def _destroy(self, *arguments: Any, **keywords: Any) -> Report:

@@ -53,7 +53,7 @@ class LeakCheck:
         found = [f"a teardown was not clean: {it}" for it in self._reports if not it.clean]
         for registry in open_registries:
             if registry not in self._held and not registry._outlives_tests:
-                found.append(f"a registry is still open, made at {registry.site}")
+                found.append(f"a registry is still open, made at {registry._site}")
             added = _holdings(registry) - self._held.get(registry, Counter())
             found += [f"{kind} {name!r}, made at {site}" for kind, name, site in added.elements()]
         for group, name in _torch_subgroups().items():
