@@ -224,6 +224,16 @@ static void TestMistakes(cohort_registry* registry, cohort_group* group) {
   cohort_attachment_free(hook);
 }
 
+// LeakSanitizer is what sees whether these handles are freed.
+static void TestUnusedHandles(cohort_registry* registry) {
+  cohort_bootstrap_free(NewBootstrap());
+  cohort_pending* pending = NULL;
+  OK(cohort_destroy_in_background(registry, &pending));
+  OK(cohort_pending_wait(pending, NULL));
+  EXPECT(cohort_pending_is_done(pending));
+  cohort_pending_free(pending);
+}
+
 static void TestCallbacksCanBeStopped(void) {
   int released = 0;
   cohort_registry* registry = NULL;
@@ -256,8 +266,9 @@ int main(void) {
   (on_host ? TestHostCollectives : TestSymmetricMemory)(registry, group);
   TestStructsOfOtherAges(registry);
   TestMistakes(registry, group);
+  TestUnusedHandles(registry);
   cohort_registry_free(registry);
-  EXPECT(stores_released == (on_host ? 0 : 2));
+  EXPECT(stores_released == (on_host ? 0 : 3));
 
   // A handle outlives its registry.
   cohort_group_info info = {.struct_size = sizeof info};

@@ -163,6 +163,14 @@ TEST_F(Staging, IsRefusedDuringACaptureAndLeavesItValid) {
   EXPECT_OK(COHORT_CU(driver(), cuGraphDestroy, graph));
 }
 
+TEST_F(SimulatedStaging, AnEventEndsWithItsOwner) {
+  const auto objects = test::sim::LiveObjects();
+  ASSERT_OK_AND_ASSIGN(Event event, MakeEvent(device_));
+  EXPECT_NE(test::sim::LiveObjects(), objects);
+  event.reset();
+  EXPECT_EQ(test::sim::LiveObjects(), objects);
+}
+
 TEST_F(SimulatedStaging, SurvivesAFailedCallAndGivesBackItsEvents) {
   const auto objects = test::sim::LiveObjects();
   for (const std::string call : {"cuMemHostAlloc", "cuEventCreate", "cuMemcpyAsync"}) {

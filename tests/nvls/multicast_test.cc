@@ -235,6 +235,15 @@ TEST_F(Witnessing, LeavesCuptiToAProfilerAndSaysWhenOneHasIt) {
   EXPECT_EQ(unsubscribe(profiler), CUPTI_SUCCESS);
 }
 
+TEST_F(Witnessing, GivesCuptiBackWhenItRefusesACallback) {
+  if (test::platform() != test::Platform::kSimulator) GTEST_SKIP() << "needs the simulator";
+  witness_.reset();
+  setenv("SIM_CUPTI_REFUSES", "1", 1);
+  EXPECT_TRUE(Fails(Witness(device_).Take()[Resource::kMulticastObjects], {"cuptiEnableCallback"}));
+  unsetenv("SIM_CUPTI_REFUSES");
+  EXPECT_OK(Witness(device_).Take()[Resource::kMulticastObjects]);
+}
+
 TEST_F(Symmetric, MembersReadOneAnothersMemoryAndReleaseAllOfIt) {
   int64_t descriptors = 0;
   for (int cycle = 0; cycle < 3; ++cycle) {

@@ -8,6 +8,7 @@ mpi_binary(
         "failure_test.cc",
         "fixture.cc",
         "fixture.h",
+        "mpi_objects_test.cc",
         "registry_test.cc",
     ],
     deps = [

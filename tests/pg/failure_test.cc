@@ -139,6 +139,28 @@ TEST_F(Simulated, AReleaseThatFailsIsNeverCalledClean) {
   EXPECT_EQ(order, "FFDD");
 }
 
+TEST_F(Simulated, AbortWorksEvenIfNcclRefusesAGroup) {
+  START(2);
+  ASSERT_OK(registry_->Initialize({.tp = 2}));
+  Meet();
+  sim::SetFaults("call=ncclGroupStart,action=error:3");
+  EXPECT_TRUE(registry_->Abort().clean());
+  EXPECT_GT(sim::FaultsFired(), 0);
+  EXPECT_EQ(sim::LiveCommunicators(), 0);
+}
+
+TEST_F(Simulated, ARegistryGivesBackItsDevicesContext) {
+  START(1);
+  const auto references = [] {
+    return sim::Calls("cuDevicePrimaryCtxRetain") - sim::Calls("cuDevicePrimaryCtxRelease");
+  };
+  const int64_t before = references();
+  std::unique_ptr<Registry> another = NewRegistry();
+  EXPECT_GT(references(), before);
+  another.reset();
+  EXPECT_EQ(references(), before);
+}
+
 TEST_F(OnNccl, F2_AbortEndsCrossedTransfersWhicheverGroupCameFirst) {
   START(3);
   for (const bool a_first : {true, false}) {
@@ -425,8 +447,14 @@ TEST_F(Threads, AbortRacesWithCreationUseAndDestroy) {
     }
     registry_->Destroy();
     aborter.join();
-    registry_->Abort();
-    EXPECT_TRUE(HoldsNoCommunicator(*registry_)) << "round " << round;
+    // A slow thread is set aside, and cleans up when it gets on. One in MPI_Comm_create_group never
+    // does if its peer aborted first.
+    EXPECT_TRUE(Eventually([&] {
+      registry_->Abort();
+      return HoldsNoCommunicator(*registry_) ||
+             Mentions(registry_->Inventory().ToString(), {"making MPI communicators"});
+    })) << "round "
+        << round << ": " << registry_->Inventory().ToString();
   }
 }
 

@@ -42,6 +42,7 @@ CUptiResult Enable(bool enable, CUpti_SubscriberHandle handle, CUpti_CallbackDom
                    size_t first, size_t end) {
   const std::lock_guard lock(subscriber().mutex);
   if (handle == nullptr || handle != subscriber().handle) return CUPTI_ERROR_INVALID_PARAMETER;
+  if (Setting("SIM_CUPTI_REFUSES", 0) != 0) return CUPTI_ERROR_INVALID_PARAMETER;
   if (domain != CUPTI_CB_DOMAIN_DRIVER_API) return CUPTI_SUCCESS;
   if (end > subscriber().enabled.size()) return CUPTI_ERROR_INVALID_PARAMETER;
   for (size_t id = first; id < end; ++id) subscriber().enabled[id] = enable;

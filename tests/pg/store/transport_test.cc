@@ -219,6 +219,13 @@ TEST_F(StoreTest, ARankThatStartsAgainIsMetByThoseStillWaiting) {
   EXPECT_EQ(Keys(), kNoKeys);
 }
 
+TEST_F(StoreTest, ARankThatGivesUpTakesBackItsWelcomeToADeadOne) {
+  table_->keys["cohort/hello/1"] = "dead";
+  EXPECT_FALSE(Make(0, 2)->Connect(In(0.5)).ok());
+  table_->keys.erase("cohort/hello/1");
+  EXPECT_EQ(Keys(), kNoKeys);
+}
+
 TEST_F(StoreTest, ASenderKilledAfterReservingBlocksNobody) {
   const Transports ranks = Connect(3);
   stores_[1]->SetHook([](std::string_view call, const std::string&) {
