@@ -27,7 +27,7 @@ def mpi_test(name, binary, ranks, on, filter = "*", env = {}, tags = [], timeout
       on: "host" hides any GPU, "sim" loads the simulator, "gpu" uses real NCCL or skips.
       filter: the GoogleTest filter.
       env: further environment variables.
-      tags: add "sanitize" to have CI run it under the sanitizers too.
+      tags: add "sanitize" to have CI run it under the sanitizers too, or "asan" or "tsan" for one.
       timeout: Bazel's timeout class.
     """
     native.sh_test(

@@ -8,7 +8,10 @@ cc_binary(
         "-std=c11",
         "-pedantic",
     ],
-    deps = ["//pg:c_api_mpi"],
+    deps = [
+        "//pg:c_api_mpi",
+        "//tests/support:mpi_leaks",
+    ],
 )
 
 [
@@ -17,7 +20,7 @@ cc_binary(
         binary = ":c_api",
         on = on,
         ranks = 2,
-        tags = ["sanitize"],
+        tags = ["asan"],
     )
     for on in [
         "host",

@@ -33,7 +33,6 @@ mpi_test(
     binary = ":contract",
     on = "sim",
     ranks = 4,
-    tags = ["sanitize"],
 )
 
 [

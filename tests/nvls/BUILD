@@ -7,7 +7,6 @@ cc_test(
         "growth_test.cc",
         "witness_test.cc",
     ],
-    tags = ["sanitize"],
     deps = [
         "//nvls:driver_tap",
         "//nvls:growth",

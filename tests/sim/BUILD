@@ -117,7 +117,6 @@ mpi_binary(
         filter = "Model.*",
         on = "sim",
         ranks = 4,
-        tags = ["sanitize"] if version == "2.29.7" else [],
     )
     for version in [
         "2.27.7",

@@ -37,7 +37,52 @@ cc_library(
     hdrs = ["mpi_main.h"],
     deps = [
         ":matchers",
+        ":mpi_leaks",
         "//gpu:driver",
         "@cohort_deps//:mpi",
     ],
 )
+
+cc_library(
+    name = "mpi_leaks",
+    testonly = True,
+    srcs = ["mpi_leaks.cc"],
+    deps = ["@cohort_deps//:mpi"],
+    alwayslink = True,
+)
+
+cc_binary(
+    name = "planted",
+    testonly = True,
+    srcs = ["planted.cc"],
+    deps = [
+        ":mpi_leaks",
+        "@cohort_deps//:absl",
+        "@cohort_deps//:mpi",
+    ],
+)
+
+[
+    sh_test(
+        name = "planted_{}_test".format(sanitizer),
+        srcs = ["planted_test.sh"],
+        args = controls,
+        data = [
+            "launch.sh",
+            ":planted",
+            ":runtime",
+        ],
+        tags = [
+            "needs-sanitizer",
+            sanitizer,
+        ],
+    )
+    for sanitizer, controls in {
+        "asan": [
+            "leak=PlantedLeak",
+            "use-after-free=heap-use-after-free",
+            "overflow=signed.integer.overflow",
+        ],
+        "tsan": ["race=data.race"],
+    }.items()
+]

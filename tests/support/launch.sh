@@ -14,6 +14,11 @@ export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
 export OMPI_MCA_plm=isolated COHORT_TEST_ON=$on
 export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
 export PATH=${COHORT_TOOLCHAIN:+$COHORT_TOOLCHAIN/bin:}$PATH
+# Abseil's headers poison parts of a Cord that its uninstrumented library then reads.
+export ASAN_OPTIONS="allow_user_poisoning=0:${ASAN_OPTIONS:-}"
+export LSAN_OPTIONS="suppressions='$PWD/tests/support/lsan.supp':print_suppressions=0:${LSAN_OPTIONS:-}"
+export TSAN_OPTIONS="suppressions='$PWD/tests/support/tsan.supp':${TSAN_OPTIONS:-}"
+export UBSAN_OPTIONS="print_stacktrace=1:${UBSAN_OPTIONS:-}"
 unset TEST_PREMATURE_EXIT_FILE
 if ((EUID == 0)); then
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

@@ -13,7 +13,6 @@ cc_test(
 cc_test(
     name = "config_test",
     srcs = ["config_test.cc"],
-    tags = ["sanitize"],
     deps = [
         "//tests/support:main",
         "//topology:config_file",

@@ -1,13 +1,22 @@
 load("//tests:defs.bzl", "mpi_test")
 
-cc_test(
-    name = "transport_test",
+cc_binary(
+    name = "transport",
+    testonly = True,
     srcs = ["transport_test.cc"],
-    tags = ["sanitize"],
     deps = [
         "//pg/store",
         "//tests/support:main",
     ],
+)
+
+# Its ranks are threads.
+mpi_test(
+    name = "transport_test",
+    binary = ":transport",
+    on = "host",
+    ranks = 0,
+    tags = ["sanitize"],
 )
 
 cc_binary(
