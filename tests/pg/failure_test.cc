@@ -436,23 +436,27 @@ TEST_F(Threads, AbortRacesWithCreationUseAndDestroy) {
   for (int round = 0; round < 30; ++round) {
     Restart({.deadline = absl::Seconds(5), .nonblocking = round % 3 == 0, .lazy = round % 4 == 1});
     const absl::Duration delay = absl::Microseconds(random() % (500 << round % 8));
+    // Nothing frees a peer from MPI_Comm_create_group (docs/faults.md), so on the host backend the
+    // race begins after creation.
+    if (!on_gpu()) {
+      EXPECT_OK(registry_->Initialize({.tp = 2}));
+      Meet();
+    }
     std::thread aborter([&] {
       absl::SleepFor(delay);
       if (Rank() == round % 2) registry_->Abort();
     });
-    if (registry_->Initialize({.tp = 2}).ok() && on_gpu()) {
+    if (on_gpu() && registry_->Initialize({.tp = 2}).ok()) {
       const Group tp = Find(kTensor);
       registry_->AttachCallback({tp}, [] { return absl::OkStatus(); }).IgnoreError();
       for (int i = 0; i < 3 && tp.Barrier(stream()).ok();) ++i;
     }
     registry_->Destroy();
     aborter.join();
-    // A slow thread is set aside, and cleans up when it gets on. One in MPI_Comm_create_group never
-    // does if its peer aborted first.
+    // A slow thread is set aside, and cleans up when it gets on.
     EXPECT_TRUE(Eventually([&] {
       registry_->Abort();
-      return HoldsNoCommunicator(*registry_) ||
-             Mentions(registry_->Inventory().ToString(), {"making MPI communicators"});
+      return static_cast<bool>(HoldsNoCommunicator(*registry_));
     })) << "round "
         << round << ": " << registry_->Inventory().ToString();
   }
