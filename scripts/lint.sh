@@ -14,6 +14,8 @@ else
   all_files=$(git ls-files --cached --others --exclude-standard)
 fi
 
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 failures=()
 # check NAME PATTERN COMMAND...: runs the command on the files that match the pattern.
 check() {
@@ -23,13 +25,28 @@ check() {
   ((${#files[@]} == 0)) || "$@" "${files[@]}" || failures+=("$name")
 }
 
+# The units that the build compiles: a file that is part of one is checked with it, and parsed once.
+units() {
+  local generated unit
+  mapfile -t generated < <(bazel query 'filter("_unity.cc$", kind("generated file", //...:*))' 2>/dev/null)
+  build "${generated[@]}"
+  printf '%s\n' "$@" >"$scratch/named"
+  for unit in "${generated[@]}"; do
+    unit=bazel-bin/${unit#//}
+    unit=${unit/://}
+    grep -oP '(?<=#include ")[^"]+' "$unit" | tee -a "$scratch/covered" |
+      grep -cxFf "$scratch/named" >/dev/null && echo "$unit"
+  done
+  grep -vxFf "$scratch/covered" "$scratch/named" || true
+}
+
 tidy() {
   local flags=(-I. -DNDEBUG -DOMPI_SKIP_MPICXX) folder
   for folder in "$COHORT_TOOLCHAIN/include" "$COHORT_CUDA"/{,targets/*/,extras/CUPTI/}include; do
     flags+=(-isystem "$folder")
   done
-  printf '%s\n' "$@" | xargs -P "$(nproc)" -I FILE \
-    "$linters/clang-tidy" --quiet FILE -- "${flags[@]}" -std="${standard:?}" 2>&1 |
+  units "$@" | xargs -P "$(nproc)" -I FILE \
+    "$linters/clang-tidy" --quiet --config-file=.clang-tidy FILE -- "${flags[@]}" -std="${standard:?}" 2>&1 |
     { grep -v 'warnings\? generated' || true; }
 }
 

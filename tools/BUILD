@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = [
     "//:__pkg__",
     "//examples:__subpackages__",
@@ -5,7 +7,7 @@ package(default_visibility = [
     "//tools:__subpackages__",
 ])
 
-cc_library(
+unity_library(
     name = "cli",
     srcs = [
         "cli.cc",
@@ -62,6 +64,11 @@ cc_binary(
 
 cc_binary(
     name = "cohort-plan",
+    deps = [":plan_main"],
+)
+
+unity_library(
+    name = "plan_main",
     srcs = glob(["plan/*"]),
     deps = [
         ":cli",
@@ -78,6 +85,11 @@ cc_binary(
 
 cc_binary(
     name = "cohort-doctor",
+    deps = [":doctor_main"],
+)
+
+unity_library(
+    name = "doctor_main",
     srcs = glob(["doctor/*"]),
     deps = [
         ":cli",

@@ -1,7 +1,14 @@
 load("//tests:defs.bzl", "pytest_test")
+load("//third_party:unity.bzl", "unity_library")
 
 cc_binary(
     name = "campaign",
+    testonly = True,
+    deps = [":main"],
+)
+
+unity_library(
+    name = "main",
     testonly = True,
     srcs = [
         "board.h",

@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 genrule(
     name = "embed_pytorch_child",
     srcs = ["pytorch_child.py"],
@@ -9,7 +11,7 @@ genrule(
     } >$@""",
 )
 
-cc_library(
+unity_library(
     name = "main",
     srcs = [
         "collectives.cc",

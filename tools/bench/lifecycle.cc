@@ -76,21 +76,23 @@ Entry Reconfiguring(const Rig& rig) {
     COHORT_ASSIGN_OR_RETURN(const Report report, side->registry().Reconfigure(layout));
     const double call = watch.Lap();
     COHORT_RETURN_IF_ERROR(side->Use());
-    times.insert(times.end(), {call, call + watch.Lap()});
+    const double use = watch.Lap();
+    COHORT_RETURN_IF_ERROR(side->Use(/*own_streams=*/true));
+    times.insert(times.end(), {call, call + use, call + watch.Lap()});
     return CohortSide::StatusOf(report);
   };
-  return {
-      "reconfigure",
-      side,
-      {": same layout", ": same layout, with a use", ": kept layout", ": kept layout, with a use"},
-      [&rig, side, change]() -> absl::StatusOr<Values> {
-        if (side->registry().groups().empty()) COHORT_RETURN_IF_ERROR(side->Create());
-        Values times, untimed;
-        COHORT_RETURN_IF_ERROR(change(rig.layout.config(), times));
-        COHORT_RETURN_IF_ERROR(change(OtherLayout(rig), untimed));
-        COHORT_RETURN_IF_ERROR(change(rig.layout.config(), times));
-        return times;
-      }};
+  return {"reconfigure",
+          side,
+          {": same layout", ": same layout, with a use", ": same layout, lanes at once",
+           ": kept layout", ": kept layout, with a use", ": kept layout, lanes at once"},
+          [&rig, side, change]() -> absl::StatusOr<Values> {
+            if (side->registry().groups().empty()) COHORT_RETURN_IF_ERROR(side->Create());
+            Values times, untimed;
+            COHORT_RETURN_IF_ERROR(change(rig.layout.config(), times));
+            COHORT_RETURN_IF_ERROR(change(OtherLayout(rig), untimed));
+            COHORT_RETURN_IF_ERROR(change(rig.layout.config(), times));
+            return times;
+          }};
 }
 
 Entry NewEntry(const Rig& rig, const std::string& name) {
@@ -179,6 +181,7 @@ class Contest {
     for (const std::string layout : {"reconfigure: same layout", "reconfigure: kept layout"}) {
       faster(layout, "pytorch", 100, 100);
       faster(layout + ", with a use", "pytorch", 20, 20);
+      faster(layout + ", lanes at once", "pytorch", 0, 0);
     }
   }
 

@@ -186,14 +186,21 @@ absl::Status CohortSide::Start(const std::shared_ptr<Side>& self) {
   });
 }
 
-absl::Status CohortSide::Use() {
+absl::Status CohortSide::Use(bool own_streams) {
   COHORT_RETURN_IF_ERROR(workload_.Clear());
+  if (own_streams) COHORT_RETURN_IF_ERROR(rig_.Synchronize(workload_.stream()));
+  std::vector<Stream> streams;
   std::vector<Members> members;
   for (const Group& group : registry_->groups()) {
     if (group.size() == 1) continue;
+    COHORT_ASSIGN_OR_RETURN(streams.emplace_back(),
+                            own_streams ? group.stream() : workload_.stream());
     COHORT_RETURN_IF_ERROR(group.AllReduce(workload_.in(), workload_.out(members.size()), 1, kInt32,
-                                           kSum, workload_.stream()));
+                                           kSum, streams.back()));
     members.push_back(group.members());
+  }
+  if (own_streams) {
+    for (Stream stream : streams) COHORT_RETURN_IF_ERROR(rig_.Synchronize(stream));
   }
   return workload_.Check(members);
 }

@@ -59,7 +59,9 @@ class CohortSide : public Side {
 
   absl::Status Start(const std::shared_ptr<Side>& self) override;
   absl::Status Create() override { return registry_->Initialize(rig_.layout.config()); }
-  absl::Status Use() override;
+  absl::Status Use() override { return Use(/*own_streams=*/false); }
+  // With `own_streams`, each group works on its communicator's stream, so that lanes overlap.
+  absl::Status Use(bool own_streams);
   absl::Status Destroy() override { return StatusOf(registry_->Destroy()); }
   absl::Status Stop() override;
   std::string Describe() const override;

@@ -63,7 +63,7 @@ std::string Text(const Diagnosis& diagnosis) {
                       counts[Finding::kNote], " note(s)\n");
 }
 
-std::string Json(const Diagnosis& diagnosis, std::string_view kind) {
+std::string ToJson(const Diagnosis& diagnosis, std::string_view kind) {
   const auto list = [](const Ranks& ranks) { return "[" + absl::StrJoin(ranks, ", ") + "]"; };
   std::vector<std::string> facts;
   for (const auto& [name, holders] : diagnosis.facts) {
@@ -170,7 +170,7 @@ int Main(int argc, char** argv) {
     if (settings.json != "-") written = WriteReport("-", Text(diagnosis));
     if (!settings.json.empty()) {
       const char* kind = settings.explain ? "cohort-explanation" : "cohort-checkup";
-      written.Update(WriteReport(settings.json, Json(diagnosis, kind)));
+      written.Update(WriteReport(settings.json, ToJson(diagnosis, kind)));
     }
     return written.ok() ? diagnosis.exit_status() : cli.Fail(written, kExitFailure);
   };

@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = [
     "//:__pkg__",
     "//tests:__subpackages__",
@@ -7,7 +9,7 @@ package(default_visibility = [
 exports_files(["launch.sh"])
 
 # What a rank records, the verdict over all ranks, and the reports.
-cc_library(
+unity_library(
     name = "report",
     srcs = [
         "json.cc",
@@ -32,7 +34,7 @@ cc_library(
     ],
 )
 
-cc_library(
+unity_library(
     name = "main",
     srcs = [
         "checker.cc",

@@ -1,3 +1,5 @@
+load("//third_party:unity.bzl", "unity_library")
+
 package(default_visibility = [
     "//tests:__subpackages__",
     "//tools:__pkg__",
@@ -20,7 +22,7 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
+unity_library(
     name = "main",
     srcs = [
         "main.cc",
