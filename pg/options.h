@@ -54,7 +54,8 @@ struct Options {
   std::vector<Stream> streams = {};
 
   // Makes NCCL's communicators nonblocking, raw handles included, at 2 to 3 times the host time
-  // for each call.
+  // for each call. NCCL may then launch a call that was cut short, so keep its stream until the
+  // teardown has returned.
   bool nonblocking = false;
   // Connects each communicator when it is made, as WarmUp does, not at its first collective.
   bool connect = false;

@@ -12,7 +12,8 @@ Communicator::Communicator(CommunicatorSpec spec)
 
 absl::Status Communicator::Create(const std::vector<std::string>& ids) {
   const std::lock_guard lock(call_mutex_);
-  if (failed_) return failure();
+  // Nothing can free peers from MPI's creation, so this rank joins it whatever has happened.
+  if (failed_ && spec_.backend != Backend::kHost) return failure();
   const int64_t began = absl::GetCurrentTimeNanos();
   const absl::Status status = DoCreate(ids);
   making_nanos_ += absl::GetCurrentTimeNanos() - began;

@@ -97,6 +97,32 @@ class Line {
   MPI_Request barrier_ = MPI_REQUEST_NULL;
 };
 
+// Two duplications of one communicator at once get mixed up, so one that timed out is dealt with
+// first. If the missing ranks have joined it since, it was their earlier attempt, and is closed.
+// Otherwise it is what they will join now.
+absl::StatusOr<MPI_Comm> Duplicate(MPI_Comm source, absl::Time deadline) {
+  std::unique_ptr<Duplication> duplication = TakeDuplication(source);
+  if (duplication != nullptr && Line::Done(duplication->request).value_or(false)) {
+    Quarantine([line = std::make_shared<Line>(duplication->copy)] { return line->TryClose(); });
+    duplication = nullptr;
+  }
+  if (duplication == nullptr) {
+    duplication = std::make_unique<Duplication>();
+    COHORT_RETURN_IF_ERROR(
+        COHORT_MPI(MPI_Comm_idup, source, &duplication->copy, &duplication->request));
+  }
+  Backoff backoff;
+  do {
+    COHORT_ASSIGN_OR_RETURN(const bool done, Line::Done(duplication->request));
+    if (done) return duplication->copy;
+    backoff.Pause();
+  } while (absl::Now() < deadline);
+  KeepDuplication(source, std::move(duplication));
+  return absl::DeadlineExceededError(
+      "Create timed out duplicating the MPI communicator, which does not tell who is missing; "
+      "call it on all of the communicator's ranks, or raise the deadline");
+}
+
 class MpiTransport : public Transport {
  public:
   explicit MpiTransport(MPI_Comm source) : source_(source) {}
@@ -130,19 +156,8 @@ class MpiTransport : public Transport {
     COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Comm_rank, source_, &rank_));
     COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Comm_size, source_, &size_));
 
-    const auto duplicate = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
-    MPI_Request request = MPI_REQUEST_NULL;
-    COHORT_RETURN_IF_ERROR(COHORT_MPI(MPI_Comm_idup, source_, duplicate.get(), &request));
-    for (Backoff backoff;; backoff.Pause()) {
-      COHORT_ASSIGN_OR_RETURN(const bool done, Line::Done(request));
-      if (done) break;
-      if (absl::Now() < deadline) continue;
-      KeepForMpi(duplicate);
-      return absl::DeadlineExceededError(
-          "Create timed out duplicating the MPI communicator, which does not tell who is missing; "
-          "call it on all of the communicator's ranks, or raise the deadline");
-    }
-    line_ = std::make_shared<Line>(*duplicate);
+    COHORT_ASSIGN_OR_RETURN(MPI_Comm duplicate, Duplicate(source_, deadline));
+    line_ = std::make_shared<Line>(duplicate);
     return COHORT_MPI(MPI_Comm_set_errhandler, line_->comm(), MPI_ERRORS_RETURN);
   }
 

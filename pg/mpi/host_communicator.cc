@@ -5,6 +5,7 @@
 #include <cstring>
 #include <new>
 
+#include "absl/cleanup/cleanup.h"
 #include "pg/core/errors.h"
 #include "pg/mpi/elements.h"
 #include "pg/mpi/quarantine.h"
@@ -55,6 +56,8 @@ class HostCommunicator : public Communicator {
       : Communicator(std::move(spec)), parent_(std::move(parent)) {}
 
   absl::Status Release(bool forced) override {
+    // A creation that is still to come needs the parent, and leaves something to release.
+    creation_ended_.WaitPast(0);
     const std::lock_guard lock(call_mutex_);
     absl::Status status;
     // MPI_Finalize has freed it, if that came first.
@@ -81,6 +84,7 @@ class HostCommunicator : public Communicator {
 
  private:
   absl::Status DoCreate(const std::vector<std::string>& /*ids*/) override {
+    const absl::Cleanup ended = [this] { creation_ended_.Notify(); };
     COHORT_RETURN_IF_ERROR(MpiRunning());
     if (spec().borrowed) return Borrow(MPI_Comm_f2c(static_cast<MPI_Fint>(*spec().borrowed)));
     const std::vector<int> ranks = spec().members.ToVector();
@@ -244,6 +248,7 @@ class HostCommunicator : public Communicator {
 
   std::shared_ptr<const MPI_Comm> parent_;
   MPI_Comm comm_ = MPI_COMM_NULL;
+  Signal creation_ended_;
   std::atomic<bool> request_stranded_ = false;
 };
 

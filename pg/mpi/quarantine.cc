@@ -1,6 +1,7 @@
 #include "pg/mpi/quarantine.h"
 
 #include <list>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -14,6 +15,7 @@ constexpr int kGoodbyeTag = 8;
 struct Kept {
   std::mutex mutex;
   std::list<std::function<bool()>> waiting;
+  std::map<MPI_Comm, std::unique_ptr<Duplication>> duplications;
   std::vector<std::shared_ptr<void>> memory;
 };
 
@@ -49,6 +51,17 @@ void FreeWhenAllHaveLeft(MPI_Comm comm) {
     if (done != 0) MPI_Comm_free(&comm);
     return done != 0;
   });
+}
+
+void KeepDuplication(MPI_Comm source, std::unique_ptr<Duplication> duplication) {
+  const std::lock_guard lock(kept().mutex);
+  kept().duplications[source] = std::move(duplication);
+}
+
+std::unique_ptr<Duplication> TakeDuplication(MPI_Comm source) {
+  const std::lock_guard lock(kept().mutex);
+  auto entry = kept().duplications.extract(source);
+  return entry ? std::move(entry.mapped()) : nullptr;
 }
 
 void KeepForMpi(std::shared_ptr<void> memory) {

@@ -20,6 +20,17 @@ void SweepQuarantine();
 // last message. A member that is lost or still has an operation pending leaves it waiting for good.
 void FreeWhenAllHaveLeft(MPI_Comm comm);
 
+// An MPI_Comm_idup, which cannot be cancelled.
+struct Duplication {
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Request request = MPI_REQUEST_NULL;
+};
+
+// Keeps one that timed out, for the next attempt on the same communicator to take up.
+void KeepDuplication(MPI_Comm source, std::unique_ptr<Duplication> duplication);
+// Null if none was kept.
+std::unique_ptr<Duplication> TakeDuplication(MPI_Comm source);
+
 // Keeps memory for the life of the process, because an MPI operation that could not be cancelled
 // may still use it.
 void KeepForMpi(std::shared_ptr<void> memory);

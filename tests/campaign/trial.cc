@@ -38,8 +38,9 @@ Counts Covers(const std::string& kind) {
   if (kind == "nccl-bootstrap") return {{"ids", 1}};
   if (kind == "thread") return memory_and({{"ids", kAny}, {"streams", 1}, {"events", 1}});
   if (kind != "communicator") return {};
-  // One that is stuck also keeps the registry's own stream and event.
-  return memory_and({{"communicators", 1}, {"ids", 1}, {"events", 3}, {"streams", 1}});
+  // One that is stuck also keeps the registry's own stream and event, and graphs queued on it.
+  return memory_and(
+      {{"communicators", 1}, {"user objects", kAny}, {"ids", 1}, {"events", 3}, {"streams", 1}});
 }
 
 // NCCL tells nobody of a release that fails inside it, nor always of a multicast bind that does.
@@ -255,7 +256,8 @@ class Trial {
     if (player_.registry() != nullptr || no_report_)
       allow({{"streams", 1}, {"events", 1}, {"allocations", 1}});
     for (const Report::Item& item : report.items) allow(Covers(item.kind));
-    if (hidden_) allow(Covers("multicast-slot"));
+    // A background teardown may have been struck since the ranks last compared notes.
+    if (hidden_ || std::ranges::any_of(sim::Strikes(), NcclHides)) allow(Covers("multicast-slot"));
     Counts excess;
     for (const auto& [kind, count] : sim::LiveObjects()) {
       if (count > allowed[kind]) excess[kind] = count - allowed[kind];

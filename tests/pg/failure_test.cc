@@ -87,6 +87,22 @@ TEST_F(Anywhere, ARankThatNeverJoinsIsNamedAndTheNextCallWorks) {
   }
 }
 
+TEST_F(Anywhere, CreateWorksAgainAfterARankStayedAwayFromOne) {
+  START(3);
+  int token = 0;
+  if (Rank() == 2) {
+    for (const int other : {0, 1}) MPI_Recv(&token, 1, MPI_INT, other, 0, comm_, MPI_STATUS_IGNORE);
+  } else {
+    EXPECT_TRUE(Fails(Registry::Create(MpiBootstrap(comm_), {.deadline = absl::Milliseconds(100)}),
+                      {"timed out duplicating"}));
+    MPI_Send(&token, 1, MPI_INT, 2, 0, comm_);
+  }
+
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    EXPECT_OK(Registry::Create(MpiBootstrap(comm_), {.deadline = absl::Minutes(1)}));
+  }
+}
+
 TEST_F(Simulated, F12_AFailureInAnyCreationRollsBackOnAll) {
   START(4);
   for (int k = 1; k <= 5; ++k) {
