@@ -82,3 +82,19 @@ cc_test(
         "//tests/support:main",
     ],
 )
+
+mpi_binary(
+    name = "allocation",
+    srcs = ["allocation_test.cc"],
+    deps = [
+        "//gpu:device",
+        "//pg:mpi",
+    ],
+)
+
+mpi_test(
+    name = "allocation_test",
+    binary = ":allocation",
+    on = "sim",
+    ranks = 2,
+)

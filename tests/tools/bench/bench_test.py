@@ -42,7 +42,7 @@ def test_the_whole_table(bench, tmp_path):
             assert figure["median"] == pytest.approx(statistics.median(figure["samples"]))
 
     figures, ratios = sections["cycles"]["figures"], sections["cycles"]["comparisons"]
-    assert len(ratios) == 12
+    assert len(ratios) == 14
     for name, ratio in ratios.items():
         above, below = (figures[side] for side in name.split(" / "))
         assert len(above["samples"]) == len(below["samples"]) == 2
