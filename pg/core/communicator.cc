@@ -28,7 +28,7 @@ absl::Status Communicator::Run(const Operation& operation, int64_t deadline_nano
   const int64_t began = absl::GetCurrentTimeNanos();
   deadline_nanos_.store(deadline_nanos, std::memory_order_relaxed);
   call_began_.store(began, std::memory_order_relaxed);
-  const absl::Status status = DoRun(operation);
+  absl::Status status = DoRun(operation);
   call_began_.store(0, std::memory_order_relaxed);
   if (failed_) return failure();
   if (status.ok() && !connected_) {

@@ -250,7 +250,7 @@ absl::StatusOr<Resources> RegisterBuffer(Core& core, const GroupStates& groups, 
   COHORT_RETURN_IF_ERROR(session.refusal());
   Resources parts;
   for (const Target& target : targets) {
-    const absl::Status status = RegisterBufferOn(session, target, buffer, bytes, site, parts);
+    absl::Status status = RegisterBufferOn(session, target, buffer, bytes, site, parts);
     if (status.ok()) continue;
     TearDown(session, {.claimed = core.ledger.Claim(AnyOf(parts)), .forced = status});
     return status;

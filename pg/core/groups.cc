@@ -15,7 +15,7 @@ namespace {
 absl::StatusOr<Members> OwnMembers(const Session& session, absl::Span<const int> ranks) {
   const Registry::Info& info = session.core().info;
   const std::string where = absl::StrCat(session.call(), " on rank ", info.rank, ": ");
-  const absl::StatusOr<Members> members = Members::Of(ranks);
+  absl::StatusOr<Members> members = Members::Of(ranks);
   COHORT_RETURN_IF_ERROR(Reworded(where, members.status()));
   if (!members->Contains(info.rank)) {
     return absl::InvalidArgumentError(absl::StrCat(where, "it is not among the members \"",
@@ -140,7 +140,7 @@ absl::StatusOr<Group> Borrow(Core& core, NativeCommunicator native, absl::Span<c
                .borrowed = native.handle},
               "");
   const std::shared_ptr<Communicator> communicator = NewCommunicator(core, link);
-  const absl::Status status = session.Run(
+  absl::Status status = session.Run(
       "checking the communicator", [communicator] { return communicator->Create({}); },
       /*touches_host=*/native.backend == Backend::kHost);
   if (!status.ok()) {

@@ -177,7 +177,7 @@ absl::StatusOr<Resources> AllocateSymmetric(Core& core, const std::shared_ptr<Gr
   }
   MeetingPeers peers(session, meeting);
   const absl::Status status = memory->Allocate(peers, bytes, multicast);
-  const Resources parts = {memory};
+  Resources parts = {memory};
   if (status.ok()) return parts;
   TearDown(session, {.claimed = core.ledger.Claim(AnyOf(parts)), .forced = status});
   return multicast && absl::IsResourceExhausted(status) ? WithSlotHolders(core, status) : status;

@@ -3,6 +3,7 @@
 
 #include <exception>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_join.h"
 #include "pg/core/errors.h"
 #include "pg/core/lifecycle.h"
@@ -82,7 +83,7 @@ Registry::Registry(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Registry::~Registry() {
   if (internal::ProcessIsExiting() || getpid() != impl_->core->process) {
     // Kept reachable, so that leak checkers do not take it for lost.
-    static auto* const abandoned = new std::vector<std::unique_ptr<Impl>>;
+    static absl::NoDestructor<std::vector<std::unique_ptr<Impl>>> abandoned;
     abandoned->push_back(std::move(impl_));
     return;
   }

@@ -130,7 +130,8 @@ class Adapter:
     def _initialize(self, *arguments: Any, **keywords: Any) -> Any:
         result = self._originals["initialize_model_parallel"](*arguments, **keywords)
         if self.mode == "cohort" and _backend.registry().options.lazy:
-            _backend.registry().warm_up()  # Makes the communicators together, not each at its first use.
+            # Makes the communicators together, not each at its first use.
+            _backend.registry().warm_up()
         return result
 
     def _destroy(self, *arguments: Any, **keywords: Any) -> Report:

@@ -163,7 +163,9 @@ class Trial {
       std::fflush(stdout);
       _exit(1);
     }
-    for (const std::string& violation : outcome.violations) Violate(violation + " in " + where);
+    for (const std::string& violation : outcome.violations) {
+      Violate(absl::StrCat(violation, " in ", where));
+    }
     if (!timed) return true;
     verdict_.overrun = std::max(verdict_.overrun, outcome.longest - (limit_ - kGrace));
     if (outcome.longest > limit_) {

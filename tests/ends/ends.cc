@@ -115,9 +115,9 @@ int Main(const std::string& ending, const std::string& storage) {
   Begin(registry, ending == "lose-peer" ? absl::Seconds(3) : absl::Minutes(10));
   if (ending == "return") return 0;
   if (ending == "fork" && Fork(*registry)) return 0;
-  if (ending == "throw") ThrowOnOneRank(std::move(registry));
   if (ending == "lose-peer") LosePeerUnderGraph(*registry);
   if (ending == "background") background = registry->DestroyInBackground();
+  if (ending == "throw") ThrowOnOneRank(std::move(registry));
   MPI_Finalize();
 
   // The negative controls.
