@@ -110,7 +110,8 @@ cohort_deps()
 END
   echo 'cc_binary(name = "quickstart", srcs = ["quickstart.cc"], deps = ["@cohort//cohort:mpi"])' >BUILD
   bazel --batch --output_base="$work/bazel-output" build --noenable_bzlmod --cxxopt=-std=c++20 \
-    --incompatible_strict_action_env --disk_cache="${cohort_cache:?}/package-check" //:quickstart
+    --incompatible_strict_action_env --sandbox_add_mount_pair=/tmp \
+    --disk_cache="${cohort_cache:?}/package-check" //:quickstart
   cycles host "$PWD/bazel-bin/quickstart"
 }
 
