@@ -262,12 +262,11 @@ def install(tree: Tree, targets: list[Target]) -> None:
         folder = "lib/pkgconfig" if template.stem.endswith(".pc") else "lib/cmake/Cohort"
         text = re.sub(r"@(\w+)@", lambda match: values[match[1]], template.read_text())
         tree.write(Path(folder, template.stem), text)
-    for document in [
-        Path("LICENSE"),
-        *Path("cohort/package").glob("*.txt"),
-        *Path("docs").glob("*.md"),
-    ]:
-        tree.copy(document, Path("share/doc/cohort", document.name))
+    documents = Path("share/doc/cohort")
+    for licence in [Path("LICENSE"), *Path("cohort/package").glob("*.txt")]:
+        tree.copy(licence, documents / licence.name)
+    for page in Path("docs").rglob("*.*"):
+        tree.copy(page, documents / page.relative_to("docs"))
 
 
 def bundle(root: Path, targets: list[Target]) -> None:

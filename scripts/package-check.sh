@@ -41,6 +41,7 @@ compile() {
 check_archive() {
   local file
   [[ $(ls "$prefix/include") == cohort ]]
+  diff -r --exclude=LICENSE --exclude='*.txt' docs "$prefix/share/doc/cohort"
   for file in "$prefix"/bin/* "$prefix"/lib/*.so; do
     if readelf -d "$file" | grep -E 'R(UN)?PATH.*[[:]/'; then return 1; fi
     if ldd "$file" | grep -E 'not found|absl|yaml' | grep -vF "=> $prefix/"; then return 1; fi
