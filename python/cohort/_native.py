@@ -8,6 +8,7 @@ import operator
 import os
 import shutil
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
@@ -27,6 +28,7 @@ contexts: dict[int, Any] = {}
 _context_numbers = itertools.count(1)
 # Run at exit, once Cohort's threads can no longer call into Python.
 after_callbacks: list[Callable[[], None]] = []
+_this_thread = threading.local()
 
 
 def library_folder() -> Path:
@@ -181,15 +183,22 @@ def new_context(target: Any) -> int:
     return number
 
 
+def in_callback() -> bool:
+    return getattr(_this_thread, "in_callback", False)
+
+
 def callback(*argument_types: Any) -> Callable[[Callable[..., None]], ctypes.c_void_p]:
     """Makes a C function, for good, that returns what the Python one raises as a cohort_error."""
 
     def make(function: Callable[..., None]) -> ctypes.c_void_p:
         def guarded(*arguments: Any) -> int:
+            outer, _this_thread.in_callback = in_callback(), True
             try:
                 function(*arguments)
             except BaseException as error:  # It must not unwind into C.
                 return from_exception(error)
+            finally:
+                _this_thread.in_callback = outer
             return 0
 
         prototype = ctypes.CFUNCTYPE(ctypes.c_void_p, *argument_types)

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import json
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,12 +35,13 @@ class Layout:
 
     def to_json(self) -> str:
         """As a config file has it, without what is at its default."""
-        settings = _changed(self)
+        levels = () if self.hierarchical_cp is None else tuple(self.hierarchical_cp)
+        settings = _changed(dataclasses.replace(self, hierarchical_cp=levels))
         if self.group_options:
             settings["group_options"] = {
                 kind: _changed(options) for kind, options in self.group_options.items()
             }
-        return json.dumps(settings)
+        return json.dumps(settings, default=operator.index)  # Takes NumPy's integers.
 
     def members(self, kind: str, rank: int, world: int) -> tuple[int, ...]:
         """The group of a kind that holds `rank`; empty if none does. Needs no registry."""

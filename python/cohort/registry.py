@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any
 
@@ -160,6 +160,9 @@ class Registry:
             self.abort(f"rank {self.rank} raised {error!r}")
             self.close()
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a cohort.Registry cannot be copied or leave its process")
+
     @property
     def closed(self) -> bool:
         return self._address is None
@@ -168,10 +171,24 @@ class Registry:
         """Destroys everything, the default group too, and ends the registry. Can be repeated."""
         if self.closed:
             return Report()
-        report = self.destroy()
-        spared = [group for group in (*self._borrowed, self._default) if group and not group.stale]
-        if spared:
-            report += self.release(spared)
+        if _native.in_callback():
+            message = "close would wait for the callback that calls it; close after that returns"
+            raise Error(message, Code.FAILED_PRECONDITION)
+        try:
+            report = self.destroy()
+            spared = [it for it in (*self._borrowed, self._default) if it and not it.stale]
+            if spared:
+                ended = tuple(item for item in report.items if item.outcome != "held")
+                report = replace(report, items=ended) + self.release(spared)
+        except BaseException as error:  # Such as KeyboardInterrupt. Peers wait for the rest.
+            with contextlib.suppress(StaleError):
+                self.abort(f"rank {self.rank} raised {error!r}")
+            raise
+        finally:
+            self._free()
+        return report
+
+    def _free(self) -> None:
         with self._changed:
             address, self._address = self._address, None
             self._changed.wait_for(lambda: self._calls == 0)
@@ -179,7 +196,6 @@ class Registry:
             _native.raw("registry_free", address)
             del _native.contexts[self._fault_context]
             open_registries.remove(self)
-        return report
 
     def info(self) -> Info:
         with self._use() as address:
@@ -259,6 +275,8 @@ class Registry:
         self, groups: Iterable[Group], release: Callable[[], object], name: str = "callback"
     ) -> Attachment:
         """`release`, such as a torch.cuda.CUDAGraph's reset, runs on a thread of Cohort's."""
+        if not callable(release):
+            raise TypeError(f"release is {release!r}; give the function, not its result")
         context = _native.new_context(release)
         try:
             return self._attach("attach_callback", groups, _on_release, context, name)
@@ -284,7 +302,9 @@ class Registry:
 
     def allocate_symmetric(self, group: Group, size: int) -> SymmetricBuffer:
         """`size` bytes on each member. Collective over the group."""
-        return SymmetricBuffer(self._get("allocate_symmetric", group, size, _native.site()))
+        return SymmetricBuffer(
+            self._get("allocate_symmetric", _handle(group), size, _native.site())
+        )
 
     def new_staging(self, capacity: int) -> Staging:
         """A pool of at most `capacity` bytes, which the next destroy frees."""
@@ -319,7 +339,7 @@ class Registry:
 
     def shrink(self, group: Group, lost: Iterable[int]) -> Group:
         """Aborts every group that holds a lost rank, and makes one of `group`'s other members."""
-        return Group(self._get("shrink", group, *_native.ranks(lost), _native.site()))
+        return Group(self._get("shrink", _handle(group), *_native.ranks(lost), _native.site()))
 
     def suspend(self, names: Iterable[str] = (), *, release_communicators: bool = False) -> Report:
         """Gives back the GPU memory of the named groups, or of all, until resume. Collective."""
@@ -383,11 +403,15 @@ class Registry:
                 self.abort(f"on_fault raised {error!r} while handling: {fault}")
 
 
+def _handle(group: Group) -> int:
+    """The caller keeps the group alive. ctypes would take any number or handle for one."""
+    if not isinstance(group, Group):
+        raise TypeError(f"expected a cohort.Group, not {group!r}; cohort.torch.group_of gives one")
+    return group._address
+
+
 def _handles(groups: list[Group]) -> tuple[Any, int]:
-    """The caller keeps the groups alive."""
-    if not all(isinstance(group, Group) for group in groups):
-        raise TypeError("expected cohort.Group handles; cohort.torch.group_of gives one")
-    return _native.array(c_void_p, (group._address for group in groups))
+    return _native.array(c_void_p, map(_handle, groups))
 
 
 def _gpu_memory(array: Any) -> Memory:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cohort
@@ -60,6 +61,12 @@ def test_signatures_match_the_header():
         ).groups()
         letters = "".join(map(letter, arguments.split(","))).replace("v", "")
         assert f"{letter(result)}:{letters}" == signature, name
+
+
+def test_a_layout_takes_any_integers_and_sequences():
+    layout = cohort.Layout(cp=np.int64(6), hierarchical_cp=np.array([2, 3]))
+    assert layout.to_json() == '{"cp": 6, "hierarchical_cp": [2, 3]}'
+    assert cohort.Layout(cp=6, hierarchical_cp=range(2, 4)).to_json() == layout.to_json()
 
 
 def test_exiting_while_cohorts_thread_calls_into_python():

@@ -1,5 +1,7 @@
 """The package on four ranks: over MPI on the host backend, or over a store on the simulator."""
 
+import _thread
+import copy
 import fcntl
 import json
 import os
@@ -106,6 +108,32 @@ def test_a_callback_that_raises_spoils_the_report_and_the_block():
         made.inventory()
 
 
+def test_closing_reports_each_resource_once():
+    made = make()
+    made.default()
+    outcomes = [(item.kind, item.outcome) for item in made.close().items]
+    assert outcomes == [("communicator", "released"), ("group", "released")]
+
+
+def test_a_callback_cannot_close_its_registry(registry):
+    report = registry.release(registry.attach_callback([registry.default()], registry.close))
+    assert "close would wait" in str(report.error) and not registry.closed
+
+
+def test_an_interrupt_while_closing_does_not_keep_the_others_waiting():
+    began = time.monotonic()
+    made = make()
+    made.default()
+    group = made.new_group(range(SIZE))
+    if RANK == 0:
+        made.attach_callback([group], _thread.interrupt_main)
+        with pytest.raises(KeyboardInterrupt):
+            made.close()
+    else:
+        made.close()
+    assert made.closed and time.monotonic() - began < 30
+
+
 def test_an_exception_on_one_rank_does_not_keep_the_others_waiting():
     began = time.monotonic()
     made = make()
@@ -150,6 +178,14 @@ def test_mistakes_are_named(registry):
         registry.new_group([2**32])
     with pytest.raises(cohort.Error, match="above zero"):
         make(deadline=0)
+    for call, message in [
+        (lambda: registry.shrink(5, []), "expected a cohort.Group"),
+        (lambda: registry.allocate_symmetric("tp", 8), "expected a cohort.Group"),
+        (lambda: registry.attach_callback([registry.default()], None), "give the function"),
+        (lambda: copy.copy(registry), "cannot be copied"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
 
 
 if ON_HOST:
