@@ -42,7 +42,9 @@ class Backend : public c10d::Backend {
   const std::string getBackendName() const override { return "cohort"; }
   bool supportsCoalescing() const override { return true; }
   bool supportsSplitting() const override { return true; }
+  // Calls are not numbered, but the wrapper for TORCH_DISTRIBUTED_DEBUG=DETAIL needs an answer.
   void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return 0; }
 
   c10::intrusive_ptr<Options> getBackendOptions() override {
     return c10::make_intrusive<Options>(getBackendName());
@@ -394,7 +396,11 @@ class Backend : public c10d::Backend {
     to.copy_(from.view(to.sizes()), /*non_blocking=*/true);
   }
 
-  // Checks of arguments. Those that return something return their argument.
+  // Checks of arguments. Those that return something return their argument, so no temporary.
+  void Placed(at::Tensor&&) const = delete;
+  void Dense(at::Tensor&&) const = delete;
+  void Contiguous(at::Tensor&&) const = delete;
+  void ForEachMember(Tensors&&, const at::Tensor&) const = delete;
 
   template <typename T>
   static const T& One(const std::vector<T>& list) {

@@ -175,7 +175,8 @@ class Work : public c10d::Work {
         c10::impl::VirtualGuardImpl(stream_->device_type())
             .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
       }
-    } catch (const std::exception&) {  // CUDA has failed or gone, and the memory with it.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // CUDA has failed or gone, and the memory with it.
     }
   }
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <tuple>
 #include <vector>
 
 #include "channel.h"
@@ -20,7 +21,7 @@ class Store {
     const cohort_store calls = {sizeof calls, adapter.get(), Set, Get, Add, Remove, Release};
     cohort_bootstrap* bootstrap = nullptr;
     Check(cohort_store_bootstrap(&calls, rank, size, nullptr, &bootstrap));
-    adapter.release();
+    std::ignore = adapter.release();  // The bootstrap has it now, and calls Release.
     return bootstrap;
   }
 

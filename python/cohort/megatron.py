@@ -7,7 +7,9 @@ import inspect
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable
+from datetime import timedelta
 from types import ModuleType
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from cohort.layout import lane_of
 from cohort.options import Options, choice
 from cohort.report import Item, Report
 from cohort.torch import Tracker, _backend
+from cohort.torch._teardown import live_groups
 
 Mode = Literal["cohort", "track"]
 
@@ -65,8 +68,21 @@ def _kind_of(description: str | None) -> str | None:
     return _KINDS.get(description or "")
 
 
+def _backend_for(asked: str | None) -> str | None:
+    """Cohort's stand-in for the backend that Megatron asks for, or None to leave that."""
+    if asked is not None:
+        return _backend.NAME if asked in ("nccl", _backend.NAME) else None
+    if dist.get_backend() == "fake":  # Its peers do not exist.
+        return None
+    # A group inherits both halves of a default group that has one for each kind of tensor.
+    halves = set(dist.get_backend_config().split(","))
+    if "cpu:gloo" in halves and halves & {"cuda:nccl", f"cuda:{_backend.NAME}"}:
+        return f"cpu:gloo,cuda:{_backend.NAME}"
+    return _backend.NAME
+
+
 class Adapter:
-    """Stands in for three functions of Megatron's parallel_state."""
+    """Stands in for the functions of Megatron's parallel_state that make, time and end groups."""
 
     def __init__(self, state: ModuleType, mode: Mode, options: Options | None) -> None:
         self.mode = mode
@@ -80,6 +96,8 @@ class Adapter:
         }
         if missing := [name for name in self._wrappers if not hasattr(state, name)]:
             raise AttributeError(f"{state.__name__} has no {missing[0]}; use a newer Megatron")
+        if hasattr(state, "update_pg_timeout"):
+            self._wrappers["update_pg_timeout"] = self._update_timeout
         self._originals: dict[str, Any] = {name: getattr(state, name) for name in self._wrappers}
         self._installed: dict[str, Any] = {
             name: _like(self._originals[name], wrapper) for name, wrapper in self._wrappers.items()
@@ -105,19 +123,26 @@ class Adapter:
                 names = object.__getattribute__(module, "__dict__")
                 names.update({name: new[name] for name in old if names.get(name) is old[name]})
 
+    def _track(self) -> Tracker:
+        """An initialization that was never destroyed ends with its default group."""
+        if self._tracker is None or dist.group.WORLD not in self._tracker._spared:
+            self._tracker = Tracker()
+        return self._tracker
+
     def _create_group(self, *arguments: Any, **keywords: Any) -> Any:
         create = self._originals["create_group"]
         call = inspect.signature(create).bind(*arguments, **keywords)
         given = call.arguments
-        self._tracker = self._tracker or Tracker()
-        if self.mode == "track" or given.get("backend") not in (None, "nccl", _backend.NAME):
+        self._track()
+        backend = _backend_for(given.get("backend")) if self.mode == "cohort" else None
+        if backend is None:
             return create(*arguments, **keywords)
 
         _backend.ensure_root(self._options, given.get("timeout"))
         spec = _backend.spec_of(given.get("pg_options"))
         kind = _kind_of(given.get("group_desc"))
         sharp = kind in _SHARP_KINDS and os.environ.get("NCCL_COLLNET_ENABLE") == "1"
-        given["backend"] = _backend.NAME
+        given["backend"] = backend
         given["pg_options"] = dataclasses.replace(
             spec,
             name=spec.name or kind or given.get("group_desc") or "",
@@ -125,17 +150,31 @@ class Adapter:
             options=dataclasses.replace(spec.options, sharp=spec.options.sharp or sharp),
         )
         with _backend.unbound():
-            return create(*call.args, **call.kwargs)
+            group = create(*call.args, **call.kwargs)
+        if isinstance(group, dist.ProcessGroup):
+            # PyTorch chooses none for two halves unless one is NCCL's, and then warns of that.
+            group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        return group
 
     def _initialize(self, *arguments: Any, **keywords: Any) -> Any:
         result = self._originals["initialize_model_parallel"](*arguments, **keywords)
-        if self.mode == "cohort" and _backend.registry().options.lazy:
+        root = _backend.live_root()
+        if self.mode == "cohort" and root and root.registry.options.lazy:
             # Makes the communicators together, not each at its first use.
-            _backend.registry().warm_up()
+            root.registry.warm_up()
         return result
 
+    def _update_timeout(self, timeout: timedelta, pg: Any = None) -> None:
+        """The function of PyTorch's that Megatron calls passes over all but NCCL and Gloo."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Set timeout is now only supported")
+            self._originals["update_pg_timeout"](timeout, pg)
+        for group in self._state._global_process_group_list if pg is None else [pg]:
+            if owner := _backend.owner_of(dist.group.WORLD if group is None else group):
+                owner.set_timeout(timeout.total_seconds())
+
     def _destroy(self, *arguments: Any, **keywords: Any) -> Report:
-        tracker, self._tracker = self._tracker or Tracker(), None
+        tracker, self._tracker = self._track(), None
         groups = {group: (group.group_desc, dist.get_backend(group)) for group in tracker.groups()}
         try:
             # First, since Megatron frees things that need their groups.
@@ -143,7 +182,7 @@ class Adapter:
         finally:
             left = set(tracker.groups())
             report = tracker.destroy()
-            self._forget(set(groups))
+            self._forget()
         by_megatron = [
             Item("torch-group", name, "", "released", str(backend))
             for group, (name, backend) in groups.items()
@@ -151,11 +190,12 @@ class Adapter:
         ]
         return Report(tuple(by_megatron)) + report
 
-    def _forget(self, destroyed: set[Any]) -> None:
+    def _forget(self) -> None:
         """Megatron leaves some globals set, and a Gloo group keeps its threads until dropped."""
+        live = set(live_groups())
 
         def is_gone(value: Any) -> bool:
-            return isinstance(value, dist.ProcessGroup) and value in destroyed
+            return isinstance(value, dist.ProcessGroup) and value not in live
 
         for name, value in list(vars(self._state).items()):
             if is_gone(value) or (isinstance(value, list) and any(map(is_gone, value))):

@@ -14,6 +14,7 @@ import pytest
 import stand_in
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # Registers the backend "fake".
 import training
 from stand_in import destroy_model_parallel  # By name, before the adapter is switched on.
 
@@ -95,9 +96,11 @@ def test_bad_arguments_are_refused_and_the_group_still_works(world):
         (lambda: dist.all_gather([torch.ones(1)], torch.ones(1)), "for 4 members"),
         (lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)), "divide equally"),
         (lambda: dist.new_group(pg_options="fast"), "GroupSpec"),
+        (lambda: dist.new_group(timeout=datetime.timedelta(0)), "above zero"),
     ]:
         with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             call()
+    assert communicators() == 1
     assert total() == SIZE
 
 
@@ -140,6 +143,28 @@ def test_the_default_group_can_be_made_and_destroyed_again_and_again(cohort_leak
         assert not cohort.registry.open_registries
 
     cohort_leaks.repeat(cycle, 12)
+
+
+def test_a_default_group_that_failed_halfway_does_not_block_the_next():
+    with pytest.raises(RuntimeError, match="NCCL"):
+        start("cpu:cohort,cuda:nccl")
+    start("gloo")  # Meets all ranks, so that none aborts a group that another is still making.
+    dist.barrier()
+    dist.destroy_process_group()
+    start()
+    assert total() == SIZE
+    cohort.torch.destroy().check()
+    assert not cohort.registry.open_registries
+
+
+def test_it_works_inside_pytorchs_debug_wrapper(request):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    request.addfinalizer(dist.set_debug_level_from_env)
+    for destroy in (dist.destroy_process_group, cohort.torch.destroy):
+        start()
+        assert total(dist.new_group()) == total() == SIZE
+        destroy()
+    assert not cohort.registry.open_registries
 
 
 def test_a_collective_times_out_and_a_new_world_works():
@@ -228,6 +253,37 @@ def test_the_default_group_may_be_another_backends(adapter, mode):
         assert total(older) == total(kept) == SIZE
     dist.destroy_process_group()
     assert not cohort.registry.open_registries
+
+
+@pytest.mark.filterwarnings("error")
+def test_megatron_can_change_the_timeouts(world, adapter):
+    stand_in.initialize_model_parallel(gloo=False)
+    tp, pp, other = stand_in.groups["tp"], stand_in.groups["pp"], dist.new_group()
+    stand_in.update_pg_timeout(datetime.timedelta(seconds=70))
+    stand_in.update_pg_timeout(datetime.timedelta(seconds=80), pg=pp)
+    timeouts = [cohort.torch._backend.owner_of(it).timeout for it in (world, tp, pp, other)]
+    assert timeouts == [70, 70, 80, 1800]
+    stand_in.destroy_model_parallel().check()
+
+
+def test_megatrons_teardown_may_come_after_the_default_groups(adapter):
+    start()
+    stand_in.initialize_model_parallel()
+    dist.destroy_process_group()
+    start()
+    unrelated = dist.new_group()
+    assert stand_in.destroy_model_parallel() == cohort.Report()
+    assert not stand_in.groups and stand_in.expert_dp_gloo is None
+    assert total(unrelated) == SIZE
+    dist.destroy_process_group()
+
+
+def test_megatrons_groups_stay_fake_under_a_fake_default_group(adapter):
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=8)
+    stand_in.initialize_model_parallel(gloo=False)
+    assert dist.get_backend(stand_in.groups["tp"]) == "fake"
+    assert stand_in.destroy_model_parallel().count("torch-group", "released") == 20
+    dist.destroy_process_group()
 
 
 def test_numbered_descriptions_have_kinds():

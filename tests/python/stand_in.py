@@ -36,6 +36,7 @@ DESCRIPTIONS = {
 groups = {}
 dp_gloo = None
 expert_dp_gloo = None
+_global_process_group_list = [None]  # The default group, and those that this rank is in.
 
 
 def create_group(
@@ -46,9 +47,17 @@ def create_group(
     use_local_synchronization=False,
     group_desc=None,
 ):
-    return dist.new_group(
+    made = dist.new_group(
         ranks, timeout, backend, pg_options, use_local_synchronization, group_desc
     )
+    if isinstance(made, dist.ProcessGroup):
+        _global_process_group_list.append(made)
+    return made
+
+
+def update_pg_timeout(timeout, pg=None):
+    for each in [pg] if pg else _global_process_group_list:
+        dist.distributed_c10d._set_pg_timeout(timeout, each)
 
 
 @functools.cache
@@ -72,6 +81,7 @@ def initialize_model_parallel(layout="{tp: 2, pp: 2, etp: 1}", gloo=True, timeou
 
 def destroy_model_parallel():
     global dp_gloo
-    if dp_gloo is not None:
+    del _global_process_group_list[1:]
+    if dp_gloo in dist.distributed_c10d._world.pg_map:
         dist.destroy_process_group(dp_gloo)
     dp_gloo = None

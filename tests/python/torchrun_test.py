@@ -12,6 +12,7 @@ import cohort.megatron
 import cohort.torch
 import pytest
 import stand_in
+import torch
 import torch.distributed as dist
 
 import cohort
@@ -22,9 +23,10 @@ gc.freeze()
 
 
 @pytest.fixture
-def registry():
+def registry(request):
+    backend = getattr(request, "param", "cohort")
     options = cohort.Options(backend="nccl", device=RANK)
-    dist.init_process_group("cohort", pg_options=options, timeout=datetime.timedelta(seconds=60))
+    dist.init_process_group(backend, pg_options=options, timeout=datetime.timedelta(seconds=60))
     yield cohort.torch.registry()
     report = cohort.torch.destroy().check()
     assert report.forced is None
@@ -45,6 +47,18 @@ def test_a_group_is_made_at_first_use_and_its_pairs_go_with_it(registry):
         assert communicators(registry) == 2
     dist.destroy_process_group(group)
     assert communicators(registry) == 0
+
+
+@pytest.mark.parametrize("registry", ["cpu:gloo,cuda:cohort"], indirect=True)
+def test_megatrons_groups_keep_the_default_groups_cpu_half(registry, capfd):
+    adapter = cohort.megatron.enable(parallel_state=stand_in)
+    stand_in.initialize_model_parallel(gloo=False)
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor, group=stand_in.groups["tp"])
+    assert tensor.item() == 2
+    assert stand_in.destroy_model_parallel().check().count("communicator", "released") == 5
+    assert "Warning" not in capfd.readouterr().err
+    adapter.disable()
 
 
 def test_megatrons_cycles_stay_flat(registry, cohort_leaks):

@@ -108,6 +108,8 @@ class Owner:
     def add(self, members: Sequence[int], spec: GroupSpec, timeout: timedelta) -> "Owner":
         if list(members) != sorted(members):
             raise Error(f"ranks must ascend, unlike {list(members)}", Code.INVALID_ARGUMENT)
+        if timeout <= timedelta(0):
+            raise Error(f"timeout is {timeout}; it must be above zero", Code.INVALID_ARGUMENT)
         child = Owner(self.registry, self.registry.new_group(members, spec), spec, self.owners)
         child.take_timeout(timeout)
         return child
@@ -117,11 +119,21 @@ class Owner:
             self.set_timeout(timeout.total_seconds())
 
 
+def live_root() -> Owner | None:
+    """First ends a root that PyTorch has dropped without a word.
+
+    That happens when init_process_group fails after making it, and under PyTorch's debug wrapper.
+    """
+    if _root and not any(map(is_root, dist.distributed_c10d._world.pg_map)):
+        _root.abort()
+    return _root
+
+
 def create_backend(request: Any, options: Any) -> Any:
     """What PyTorch calls on each member of a new group, with the caller's pg_options."""
     global _root
     members = list(request.global_ranks_in_group)
-    if _root is not None:
+    if root := live_root():
         if not members or isinstance(options, Options):
             raise Error(
                 "there is a cohort registry already; destroy its process groups first",
@@ -129,7 +141,7 @@ def create_backend(request: Any, options: Any) -> Any:
             )
         spec = spec_of(options)
         spec = dataclasses.replace(spec, name=spec.name or request.group_id)
-        return _root.add(members, spec, request.timeout).backend
+        return root.add(members, spec, request.timeout).backend
     if members and members != list(range(dist.get_world_size())):
         raise Error(
             "the first cohort group must span all ranks: use the backend in init_process_group, "
@@ -255,7 +267,7 @@ def group_of(group: Any = None) -> Group:
 
 def ensure_root(options: Options | None = None, timeout: timedelta | None = None) -> None:
     """Lets Cohort make groups although the default group is another backend's. Collective."""
-    if _root is None:
+    if live_root() is None:
         with unbound():
             dist.new_group(backend=NAME, pg_options=options, timeout=timeout, group_desc=NAME)
 
