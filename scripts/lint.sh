@@ -50,6 +50,16 @@ tidy() {
     { grep -v 'warnings\? generated' || true; }
 }
 
+# The torch.distributed backend is one unit, which pip builds against PyTorch's headers.
+tidy_backend() {
+  local include
+  include=$(conda_prefix pytorch)/include || return
+  "$linters/clang-tidy" --quiet --config-file=.clang-tidy --header-filter=/python/backend/ \
+    python/backend/module.cpp -- -std=c++17 -DNDEBUG -I. '-DCOHORT_TORCH_VERSION=""' \
+    -isystem "$include" -isystem "$include/torch/csrc/api/include" -isystem "$include/python3.12" 2>&1 |
+    { grep -v 'warnings\? generated' || true; }
+}
+
 cpp='\.(c|cc|cpp|h)$'
 starlark='(^|/)(BUILD|WORKSPACE)$|\.bzl$'
 # Cohort builds with Bazel 7's native C++ and shell rules, which need no download.
@@ -68,6 +78,7 @@ else
   check mypy '^(python|scripts|tools)/.*\.py$' "$linters/mypy" --no-error-summary
   standard=c11 check clang-tidy '\.c$' tidy
   standard=c++20 check clang-tidy '\.cc$' tidy
+  check clang-tidy '^python/backend/.*\.(cpp|h)$' tidy_backend
 fi
 if ((${#failures[@]})); then
   echo "lint: failed: ${failures[*]}" >&2
