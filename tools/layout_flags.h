@@ -22,6 +22,8 @@ class LayoutFlags {
   // Whether any flag but --sharing was given; if not, a tool may pick a layout of its own.
   bool given() const { return !path_.empty() || !settings_.empty(); }
   Sharing sharing() const;
+  // The value of --config, or empty.
+  const std::string& path() const { return path_; }
 
   // Reads the file, if any, so call it once. `world` stays unset unless it was given, and the
   // layout's rules are not yet applied. `notes` gets a line for whatever was ignored.

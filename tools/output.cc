@@ -8,12 +8,16 @@
 #include <cerrno>
 #include <climits>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <map>
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 
 namespace cohort::tools {
@@ -93,7 +97,27 @@ Destination Locate(const std::string& path) {
   return destination;
 }
 
-bool IsStandardOutput(const std::string& path) { return path == "-" || path == "/dev/stdout"; }
+// These paths are links to whatever the descriptor has open, such as a log that must not be
+// replaced.
+std::optional<int> DescriptorOf(std::string_view path) {
+  if (path == "-" || path == "/dev/stdout") return STDOUT_FILENO;
+  if (path == "/dev/stderr") return STDERR_FILENO;
+  int fd = 0;
+  if ((absl::ConsumePrefix(&path, "/dev/fd/") || absl::ConsumePrefix(&path, "/proc/self/fd/")) &&
+      absl::SimpleAtoi(path, &fd)) {
+    return fd;
+  }
+  return std::nullopt;
+}
+
+// The same for all names of one file, whether it exists or not.
+std::string Identity(const std::string& path) {
+  const std::string target = Locate(path).path;
+  const std::string folder = FolderOf(target);
+  char real[PATH_MAX];
+  if (realpath((folder + ".").c_str(), real) == nullptr) return target;
+  return absl::StrCat(real, "/", target.substr(folder.size()));
+}
 
 // These give 0 or an errno value.
 
@@ -127,6 +151,16 @@ int WriteBeside(const Destination& destination, std::string_view contents, bool 
   if (error == 0 && keep && rename(temporary.c_str(), destination.path.c_str()) != 0) error = errno;
   if (error != 0 || !keep) unlink(temporary.c_str());
   return error;
+}
+
+int TryWriting(const std::string& path) {
+  if (const std::optional<int> fd = DescriptorOf(path)) {
+    const int flags = fcntl(*fd, F_GETFL);
+    return flags < 0 || (flags & O_ACCMODE) == O_RDONLY ? EBADF : 0;
+  }
+  const Destination destination = Locate(path);
+  if (destination.error != 0 || destination.in_place) return destination.error;
+  return WriteBeside(destination, "\n", /*keep=*/false);
 }
 
 }  // namespace
@@ -169,19 +203,38 @@ std::string QuoteShell(std::string_view word) {
   return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
 }
 
-absl::Status CheckWritable(const std::string& path) {
-  if (IsStandardOutput(path)) return absl::OkStatus();
-  const Destination destination = Locate(path);
-  int error = destination.error;
-  if (error == 0 && !destination.in_place) error = WriteBeside(destination, "\n", /*keep=*/false);
-  return error == 0 ? absl::OkStatus() : CannotWrite(path, error);
+bool IsStandardOutput(const std::string& path) { return DescriptorOf(path) == STDOUT_FILENO; }
+
+bool IsFile(const std::string& path) { return !DescriptorOf(path) && !Locate(path).in_place; }
+
+absl::Status CheckReports(absl::Span<const std::pair<std::string_view, std::string>> reports,
+                          absl::Span<const std::string> inputs) {
+  std::map<std::string, std::string_view> flags;  // By what they write.
+  for (const auto& [flag, path] : reports) {
+    if (path.empty()) continue;
+    if (const int error = TryWriting(path); error != 0) return CannotWrite(path, error);
+    const bool printed = IsStandardOutput(path);
+    if (!printed && !IsFile(path)) continue;
+    if (const auto [other, added] = flags.emplace(printed ? "-" : Identity(path), flag); !added) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(other->second, " and ", flag, " would both write to ",
+                       printed ? "standard output" : QuoteShell(path), "; give each its own file"));
+    }
+  }
+  for (const std::string& input : inputs) {
+    if (const auto found = flags.find(Identity(input)); found != flags.end()) {
+      return absl::InvalidArgumentError(absl::StrCat(found->second, " would replace the input ",
+                                                     QuoteShell(input), "; choose another path"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status WriteReport(const std::string& path, std::string_view contents) {
   int error = 0;
-  if (IsStandardOutput(path)) {
+  if (const std::optional<int> fd = DescriptorOf(path)) {
     std::fflush(stdout);
-    error = WriteAll(STDOUT_FILENO, contents);
+    error = WriteAll(*fd, contents);
   } else if (const Destination destination = Locate(path); destination.error != 0) {
     error = destination.error;
   } else {

@@ -2,8 +2,10 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 
 namespace cohort::tools {
 
@@ -19,12 +21,19 @@ std::string EscapeTerminal(std::string_view text);
 // One word for a POSIX shell, quoted only if it needs to be.
 std::string QuoteShell(std::string_view word);
 
-// Whether WriteReport could write the path, so that a tool can fail before a long run. Leaves
-// nothing behind.
-absl::Status CheckWritable(const std::string& path);
+// For "-" and its other names, such as /dev/stdout.
+bool IsStandardOutput(const std::string& path);
+// Whether the path is a file or would become one, and so no descriptor, device or pipe.
+bool IsFile(const std::string& path);
+
+// Whether WriteReport could write each path without replacing another of them or one of `inputs`,
+// so that a tool can fail before a long run. Each comes after its flag, and is empty if that was
+// not given. Leaves nothing behind.
+absl::Status CheckReports(absl::Span<const std::pair<std::string_view, std::string>> reports,
+                          absl::Span<const std::string> inputs = {});
 
 // Replaces the file all at once: a reader sees the old contents or the new. A symbolic link is
-// followed, a device or pipe is written in place, and "-" is standard output.
+// followed, and a descriptor ("-", /dev/stderr, /dev/fd/N), device or pipe is written in place.
 absl::Status WriteReport(const std::string& path, std::string_view contents);
 
 }  // namespace cohort::tools

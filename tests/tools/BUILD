@@ -13,6 +13,7 @@ pytest_test(
     name = "plan_test",
     src = "plan_test.py",
     data = [
+        "pipes.py",
         "//tests/topology:layouts.jsonl",
         "//tools:cohort-plan",
     ],
@@ -22,6 +23,7 @@ pytest_test(
     name = "stress_test",
     src = "stress_test.py",
     data = [
+        "pipes.py",
         "stress_report_v1.json",
         ":libreversed_ranks.so",
         "//tools:cohort-stress",
@@ -51,6 +53,7 @@ pytest_test(
     name = "doctor_test",
     src = "doctor_test.py",
     data = glob(["dumps_v1/*.json"]) + [
+        "pipes.py",
         "//tools:cohort-doctor",
         "//tools:cohort-stress",
     ],

@@ -1,5 +1,9 @@
 #include "tools/cli.h"
 
+#include <unistd.h>
+
+#include <fstream>
+
 #include "tests/support/matchers.h"
 #include "tools/output.h"
 
@@ -74,6 +78,20 @@ TEST(Output, TextStaysText) {
   EXPECT_EQ(EscapeTerminal(text), "</a>&\"'\\\uFFFD\n" + invalid);
   EXPECT_EQ(QuoteShell("--tp=2"), "--tp=2");
   EXPECT_EQ(QuoteShell("it's $x"), R"('it'\''s $x')");
+}
+
+TEST(Output, ReportsReplaceNeitherOneAnotherNorAnInput) {
+  const std::string folder = testing::TempDir();
+  const std::string file = folder + "report";
+  ASSERT_EQ(symlink("report", (folder + "link").c_str()), 0);
+  for (const std::string& other : {file, folder + "./report", folder + "link"}) {
+    EXPECT_TRUE(Fails(CheckReports({{"--a", file}, {"--b", other}}), {"--a and --b", other}));
+    EXPECT_TRUE(Fails(CheckReports({{"--a", file}}, {other}), {"--a would replace", other}));
+  }
+  EXPECT_TRUE(Fails(CheckReports({{"--a", "-"}, {"--b", "/dev/fd/1"}}), {"standard output"}));
+  EXPECT_TRUE(Fails(CheckReports({{"--a", "/dev/fd/999"}}), {"cannot write /dev/fd/999"}));
+  EXPECT_OK(CheckReports({{"--a", "/dev/null"}, {"--b", "/dev/null"}, {"--c", "-"}}, {"-", ""}));
+  EXPECT_FALSE(std::ifstream(file).good());
 }
 
 }  // namespace

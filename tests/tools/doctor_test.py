@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.launch import launch
+from tests.tools.pipes import run_unread
 
 DOCTOR = "tools/cohort-doctor"
 # Written by a stuck run of cohort-stress on the simulator; see STUCK_RUN. Never regenerate them.
@@ -183,6 +184,7 @@ def test_a_frozen_first_rank_ends_the_job(tmp_path):
     [
         (["--explain"], "needs files"),
         (["dump.json"], "give --explain"),
+        (["--explain", "--json=dump.json", "dump.json"], "would replace the input"),
         (["--slot"], "did you mean --slots"),
         (["--json=/no/such/folder/x"], "cannot write"),
     ],
@@ -354,6 +356,11 @@ def test_a_real_stuck_run(tmp_path):
 def test_dumps_of_version_1_are_still_read():
     check_stuck_run(KEPT)
     assert found(explain(KEPT[:2] + KEPT[3:]))[0] == ("no-dump", [2])
+
+
+def test_the_report_is_written_although_nobody_reads_the_output(tmp_path):
+    run_unread(DOCTOR, "--explain", f"--json={tmp_path}/a.json", *KEPT)
+    assert json.loads((tmp_path / "a.json").read_text())["kind"] == "cohort-explanation"
 
 
 def test_a_byte_order_mark_and_crlf_read_like_the_clean_file(tmp_path):

@@ -10,6 +10,8 @@ import subprocess
 
 import pytest
 
+from tests.tools.pipes import run_unread
+
 PLAN = "tools/cohort-plan"
 RECORDED = [
     json.loads(line)
@@ -117,7 +119,9 @@ def test_warns(flags, warning):
     result = plan(*flags.split())
     assert result.returncode == 0
     assert warning in " ".join(result.stdout.split())
-    assert plan("--strict", *flags.split()).returncode == 2
+    strict = plan("--strict", "--json", *flags.split())
+    assert strict.returncode == 2
+    assert warning in strict.stderr
 
 
 @pytest.mark.parametrize(
@@ -131,6 +135,8 @@ def test_warns(flags, warning):
         ("--world=8 --nccl_version=new", "2.28.9"),
         ("--nodes=2097152 --gpus_per_node=1024", "world-limit"),
         ("--world=8 --json --report=-", "standard output"),
+        ("--world=8 --report=same --html=same", "--report and --html"),
+        ("--world=8 --config=same --html=same", "would replace the input"),
         ("--world=8 --config=absent.yaml", "absent.yaml"),
         ("--world=8 --html=absent/plan.html", "make its folder"),
         ("--world=8 --report=tools", "directory"),
@@ -163,6 +169,20 @@ def test_reports_replace_files_whole(tmp_path):
     assert link.is_symlink()
     assert target.stat().st_mode & 0o777 == 0o600
     assert sorted(os.listdir(tmp_path)) == ["link", "report.json"]
+
+
+def test_a_descriptor_is_written_and_its_file_kept(tmp_path):
+    assert json.loads(plan("--world=2", "--report=/dev/stdout").stdout)["ranks"] == 2
+    log = tmp_path / "log"
+    log.write_text("earlier\n")
+    with log.open("a") as file:
+        subprocess.run([PLAN, "--world=2", "--report=/dev/stderr"], stderr=file, check=True)
+    assert log.read_text().startswith("earlier\n{")
+
+
+def test_files_are_written_although_nobody_reads_the_output(tmp_path):
+    run_unread(PLAN, "--world=2", f"--html={tmp_path}/plan.html")
+    assert (tmp_path / "plan.html").exists()
 
 
 def test_a_name_stays_text():

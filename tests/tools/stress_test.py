@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.launch import command, launch
+from tests.tools.pipes import run_unread
 
 STRESS = "tools/cohort-stress"
 LAUNCHER = "tools/stress/launch.sh"
@@ -96,6 +97,7 @@ def test_help_and_version_need_no_mpi():
         (["--workload=graphs"], "needs a GPU"),
         (["--leak=multicast"], "host backend has none"),
         (["--leak=fd", "--cycles=3"], "give --cycles="),
+        (["--json=-", "--junit=/dev/stdout"], "--json and --junit"),
         ([FOREVER, "--html=/nonexistent/page.html"], "/nonexistent/page.html"),
     ],
 )
@@ -172,6 +174,11 @@ def test_reports_of_a_leak(tmp_path):
     assert not any("src" in attributes or "href" in attributes for _, attributes in page.tags)
     assert "Initialize" in (tmp_path / "trace.json").read_text()
     assert sorted(path.name for path in hostile.iterdir()) == ["report.html", "report.xml"]
+
+
+def test_the_report_is_written_although_nobody_reads_the_output(tmp_path):
+    assert run_unread(*command("host", 0, STRESS, "--cycles=2", f"--json={tmp_path}/a.json")) == 0
+    assert json.loads((tmp_path / "a.json").read_text())["cycles"] == 2
 
 
 def test_members_in_the_wrong_order_give_wrong_values():

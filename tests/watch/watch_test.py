@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -208,6 +209,7 @@ def test_signals_pass_through(trap, status):
         (["--max_driver_memory=lots", "true"], 2, "a size such as"),
         (["--max_communicators=1.5", "true"], 2, "a whole number"),
         (["--json=/no/such/folder/a.json", "true"], 2, "/no/such/folder"),
+        (["--json=same", "--junit=same", "true"], 2, "--json and --junit"),
         (["/no/such/program"], 127, "cannot run /no/such/program"),
     ],
 )
@@ -215,6 +217,14 @@ def test_bad_usage(arguments, status, words):
     result = run(WATCH, *arguments)
     assert result.returncode == status
     assert words in result.stderr
+
+
+def test_ranks_keep_their_reports_apart_in_shared_memory_too():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        env = {**os.environ, "RANK": "1", "WORLD_SIZE": "2"}
+        result = run(WATCH, f"--json={folder}/watch.json", "--junit=/dev/stdout", "true", env=env)
+        assert os.listdir(folder) == ["watch.rank1.json"]
+        assert result.stdout.startswith("<?xml")
 
 
 def test_an_installed_copy_finds_its_library(tmp_path):

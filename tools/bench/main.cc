@@ -100,19 +100,19 @@ class Publisher {
       status_ = absl::IsDataLoss(why) || status_ == kExitLeak ? kExitLeak : kExitFailure;
     }
     sections_.push_back(std::move(section));
-    if (json_ != "-") Write();
+    if (!IsStandardOutput(json_)) Write();
   }
 
   // The exit status, which is the same on every rank.
   int Finish() {
-    if (json_ == "-") Write();
+    if (IsStandardOutput(json_)) Write();
     MPI_Bcast(&status_, 1, MPI_INT, 0, MPI_COMM_WORLD);
     return status_;
   }
 
  private:
   void Print(const std::string& text) const {
-    if (first_rank_) (json_ == "-" ? std::cerr : std::cout) << text << std::flush;
+    if (first_rank_) (IsStandardOutput(json_) ? std::cerr : std::cout) << text << std::flush;
   }
 
   void Write() {
@@ -175,9 +175,10 @@ int Main(int argc, char** argv) {
     return refuse(
         absl::InvalidArgumentError("--trace needs the section cycles and the side cohort"));
   }
-  for (const std::string& path : {json, options.trace}) {
-    if (!first_rank || path.empty()) continue;
-    if (const absl::Status status = CheckWritable(path); !status.ok()) return refuse(status);
+  if (first_rank) {
+    const absl::Status writable =
+        CheckReports({{"--json", json}, {"--trace", options.trace}}, {layout_flags.path()});
+    if (!writable.ok()) return refuse(writable);
   }
   absl::StatusOr<LayoutConfig> config = layout_flags.Load();
   if (!config.ok()) return refuse(config.status());

@@ -145,9 +145,6 @@ absl::StatusOr<std::optional<std::string>> Parse(CommandLine& cli, std::vector<s
                      "; give --explain to read dumps, or --json=FILE to write a report"));
   }
   settings.arguments = std::move(dumps);
-  if (!settings.json.empty() && MpiJob::IsFirstRank()) {
-    COHORT_RETURN_IF_ERROR(CheckWritable(settings.json));
-  }
   return std::nullopt;
 }
 
@@ -164,14 +161,21 @@ int Main(int argc, char** argv) {
   const auto help = Parse(cli, {argv + std::min(argc, 1), argv + argc}, settings);
   if (!help.ok()) return refuse(help.status());
   if (*help) return !first || WriteReport("-", **help).ok() ? kExitClean : kExitFailure;
+  if (first) {
+    std::vector<std::string> inputs = settings.arguments;
+    inputs.push_back(layout_flags.path());
+    const absl::Status writable = CheckReports({{"--json", settings.json}}, inputs);
+    if (!writable.ok()) return refuse(writable);
+  }
 
   const auto report = [&](const Diagnosis& diagnosis) {
     absl::Status written;
-    if (settings.json != "-") written = WriteReport("-", Text(diagnosis));
     if (!settings.json.empty()) {
       const char* kind = settings.explain ? "cohort-explanation" : "cohort-checkup";
-      written.Update(WriteReport(settings.json, ToJson(diagnosis, kind)));
+      written = WriteReport(settings.json, ToJson(diagnosis, kind));
     }
+    // After the file, since a reader such as `head` ends this process by leaving.
+    if (!IsStandardOutput(settings.json)) written.Update(WriteReport("-", Text(diagnosis)));
     return written.ok() ? diagnosis.exit_status() : cli.Fail(written, kExitFailure);
   };
   if (settings.explain) {

@@ -88,12 +88,9 @@ absl::StatusOr<Layout> Prepare(Request& request, const LayoutFlags& flags,
                                std::vector<std::string>& notes) {
   Machine& machine = request.machine;
   machine.gpus_per_domain = request.gpus_per_domain.value_or(machine.gpus_per_node);
-  if (request.json + (request.report == "-") + (request.html == "-") > 1) {
-    return Usage("only one of --json, --report and --html can use standard output; name a file");
-  }
-  for (const std::string& path : {request.report, request.html}) {
-    if (!path.empty()) COHORT_RETURN_IF_ERROR(CheckWritable(path));
-  }
+  COHORT_RETURN_IF_ERROR(CheckReports(
+      {{"--json", request.json ? "-" : ""}, {"--report", request.report}, {"--html", request.html}},
+      {flags.path()}));
   COHORT_ASSIGN_OR_RETURN(LayoutConfig config, flags.Load(&notes));
   int max_world = internal::kMaxWorld;
   if (request.nodes) {
@@ -129,25 +126,26 @@ absl::StatusOr<Layout> Prepare(Request& request, const LayoutFlags& flags,
   return layout;
 }
 
-// Writes every output that was asked for, and gives the number of warnings.
-absl::StatusOr<size_t> Show(const Request& request, const Layout& layout, Sharing sharing) {
-  if (request.json) {
-    COHORT_RETURN_IF_ERROR(WriteReport("-", GroupsJson(layout)));
-    if (request.report.empty() && request.html.empty() && !request.strict) return 0;
+// Writes every output that was asked for, and gives the warnings. Standard output comes last, since
+// a reader such as `head` ends this process by leaving.
+absl::StatusOr<std::vector<std::string>> Show(const Request& request, const Layout& layout,
+                                              Sharing sharing) {
+  const bool only_groups =
+      request.json && request.report.empty() && request.html.empty() && !request.strict;
+  const Forecast forecast =
+      only_groups ? Forecast() : MakeForecast(layout, sharing, request.machine);
+  auto* printed = &ForecastText;
+  for (const auto& [path, render] :
+       {std::pair{request.report, &ForecastJson}, {request.html, &ForecastPage}}) {
+    if (IsStandardOutput(path)) {
+      printed = render;
+    } else if (!path.empty()) {
+      COHORT_RETURN_IF_ERROR(WriteReport(path, render(layout, forecast, *request.rank)));
+    }
   }
-  const Forecast forecast = MakeForecast(layout, sharing, request.machine);
-  if (!request.json && request.report != "-" && request.html != "-") {
-    COHORT_RETURN_IF_ERROR(WriteReport("-", ForecastText(layout, forecast, *request.rank)));
-  }
-  if (!request.report.empty()) {
-    COHORT_RETURN_IF_ERROR(
-        WriteReport(request.report, ForecastJson(layout, forecast, *request.rank)));
-  }
-  if (!request.html.empty()) {
-    COHORT_RETURN_IF_ERROR(
-        WriteReport(request.html, ForecastPage(layout, forecast, *request.rank)));
-  }
-  return forecast.warnings.size();
+  COHORT_RETURN_IF_ERROR(WriteReport(
+      "-", request.json ? GroupsJson(layout) : printed(layout, forecast, *request.rank)));
+  return forecast.warnings;
 }
 
 int Main(int argc, char** argv) {
@@ -163,11 +161,11 @@ int Main(int argc, char** argv) {
   const absl::StatusOr<Layout> layout = Prepare(request, flags, notes);
   if (!layout.ok()) return cli.Fail(layout.status(), kExitUsage);
   for (const std::string& note : notes) cli.Note(note);
-  const absl::StatusOr<size_t> warnings = Show(request, *layout, flags.sharing());
+  const auto warnings = Show(request, *layout, flags.sharing());
   if (!warnings.ok()) return cli.Fail(warnings.status(), kExitFailure);
-  if (request.strict && *warnings > 0) {
-    return cli.Fail(Usage("--strict allows no warning and the plan has ", *warnings,
-                          "; fix them, or leave the flag out"),
+  if (request.strict && !warnings->empty()) {
+    return cli.Fail(Usage("--strict allows no warning; fix these, or leave the flag out:\n  ",
+                          absl::StrJoin(*warnings, "\n  ")),
                     kExitUsage);
   }
   return kExitClean;

@@ -25,13 +25,14 @@ std::string DumpPath(const Settings& settings, int rank) {
 }
 
 absl::Status CheckPaths(const Settings& settings, int rank) {
-  if (!settings.dump.empty()) COHORT_RETURN_IF_ERROR(CheckWritable(DumpPath(settings, rank)));
-  if (rank != 0) return absl::OkStatus();
-  for (const std::string* path :
-       {&settings.json, &settings.junit, &settings.html, &settings.trace}) {
-    if (!path->empty()) COHORT_RETURN_IF_ERROR(CheckWritable(*path));
-  }
-  return absl::OkStatus();
+  const std::string dump = settings.dump.empty() ? "" : DumpPath(settings, rank);
+  if (rank != 0) return CheckReports({{"--dump", dump}});
+  return CheckReports({{"--dump", dump},
+                       {"--json", settings.json},
+                       {"--junit", settings.junit},
+                       {"--html", settings.html},
+                       {"--trace", settings.trace}},
+                      {settings.config});
 }
 
 absl::StatusOr<internal::Layout> LayoutFor(LayoutConfig config, int ranks) {

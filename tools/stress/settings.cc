@@ -100,6 +100,7 @@ std::optional<std::string> ParseSettings(const std::vector<std::string>& words,
   settings.workloads = {workloads.begin(), workloads.end()};
   options.lazy = settings.workloads.contains("lazy") || settings.workloads.contains("all");
   options.sharing = layout.sharing();
+  settings.config = layout.path();
   absl::StatusOr<LayoutConfig> config = layout.Load(&settings.notes);
   settings.error = config.status();
   if (config.ok()) settings.layout = *std::move(config);

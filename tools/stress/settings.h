@@ -18,6 +18,7 @@ struct Settings {
   // The settings that all ranks must share, by flag, apart from the layout's.
   std::map<std::string, std::string> Describe() const;
 
+  std::string config;  // The file, if any.
   LayoutConfig layout;
   Options options = {.deadline = absl::Minutes(1)};
   int cycles = 50;

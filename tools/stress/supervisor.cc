@@ -1,7 +1,5 @@
 #include "tools/stress/supervisor.h"
 
-#include <sys/stat.h>
-
 #include <atomic>
 #include <csignal>
 #include <cstdio>
@@ -29,12 +27,6 @@ constexpr absl::Duration kDraftStep = absl::Milliseconds(250);
 
 std::atomic<int> caught_signal = 0;
 
-// Only a file can be written twice.
-bool Replaceable(const std::string& path) {
-  struct stat file = {};
-  return path != "-" && (stat(path.c_str(), &file) != 0 || S_ISREG(file.st_mode));
-}
-
 }  // namespace
 
 void CatchSignals() {
@@ -43,6 +35,7 @@ void CatchSignals() {
   action.sa_flags = SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);  // The reports are due even if nobody reads the progress.
 }
 
 int Supervisor::Run() {
@@ -185,7 +178,8 @@ Supervisor::Ending Supervisor::Publish(bool draft) {
   }
 
   const auto write = [&](const std::string& path, std::string (*render)(const Summary&)) {
-    if (path.empty() || (draft && !Replaceable(path))) return;
+    // Only a file can be written twice.
+    if (path.empty() || (draft && !IsFile(path))) return;
     if (const absl::Status written = WriteReport(path, render(summary)); !written.ok()) {
       Complain(written.message());
       if (ending.status == kExitClean) ending.status = kExitFailure;

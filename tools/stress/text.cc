@@ -70,8 +70,8 @@ std::string ResourceTable(const Summary& summary) {
 }  // namespace
 
 void Say(const Settings& settings, std::string_view text) {
-  const bool taken = settings.json == "-" || settings.junit == "-" || settings.html == "-" ||
-                     settings.trace == "-";
+  const bool taken = IsStandardOutput(settings.json) || IsStandardOutput(settings.junit) ||
+                     IsStandardOutput(settings.html) || IsStandardOutput(settings.trace);
   Print(taken ? stderr : stdout, text);
 }
 

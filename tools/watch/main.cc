@@ -97,7 +97,7 @@ void Declare(CommandLine& cli, Settings& settings) {
 // Keeps the ranks of a job from overwriting one another's reports.
 std::string PathForThisRank(const std::string& path) {
   const auto [rank, ranks] = LauncherRank();
-  if (ranks < 2 || path.empty() || path == "-" || path.starts_with("/dev/")) return path;
+  if (ranks < 2 || path.empty() || !IsFile(path)) return path;
   const size_t name = path.rfind('/') + 1;
   size_t dot = path.rfind('.');
   if (dot == path.npos || dot <= name) dot = path.size();
@@ -290,10 +290,9 @@ int Main(int argc, char** argv) {
   }
   const std::array files = {std::pair{PathForThisRank(settings.json), &ToJson},
                             std::pair{PathForThisRank(settings.junit), &ToJunit}};
-  for (const auto& [path, format] : files) {
-    const absl::Status status = path.empty() ? absl::OkStatus() : CheckWritable(path);
-    if (!status.ok()) return cli.Fail(status, kExitUsage);
-  }
+  const absl::Status writable =
+      CheckReports({{"--json", files[0].first}, {"--junit", files[1].first}});
+  if (!writable.ok()) return cli.Fail(writable, kExitUsage);
 
   const absl::StatusOr<Report> report = Watch(settings);
   if (!report.ok()) return cli.Fail(report.status(), kExitFailure);
