@@ -36,6 +36,10 @@ LayoutFlags::LayoutFlags(CommandLine& cli) {
       cli.Add({std::string(name), placeholder, std::exchange(help, ""), set, arity});
     }
   }
+  for (const std::string_view name : internal::kDerivedSizes) {
+    cli.Add({std::string(name), "N", "",
+             [name](std::string_view text) { return internal::ConfigBuilder().Set(name, text); }});
+  }
 }
 
 Sharing LayoutFlags::sharing() const { return *internal::ParseSharing(sharing_); }

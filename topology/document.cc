@@ -283,6 +283,29 @@ std::string_view FirstLine(std::string_view text) {
   return "";
 }
 
+// Whether the text starts with a flag, or with a command whose first line, continued, has one.
+bool IsCommandLine(std::string_view text) {
+  std::string start = " ";
+  for (std::string_view line : absl::StrSplit(text, '\n')) {
+    line = absl::StripAsciiWhitespace(line);
+    if (line.empty() || line.starts_with('#')) continue;
+    absl::StrAppend(&start, line, " ");
+    if (!line.ends_with('\\')) break;
+  }
+  if (start.starts_with(" {") || start.starts_with(" [") || start.starts_with(" //") ||
+      start.starts_with(" /*")) {
+    return false;
+  }
+  bool quoted = false;
+  for (std::string_view rest = start; rest.size() > 3; rest.remove_prefix(1)) {
+    if (rest[0] == '"' || rest[0] == '\'') quoted = !quoted;
+    if (quoted) continue;
+    if (rest.starts_with(": ") || rest.starts_with(" #")) return false;
+    if (rest.starts_with(" --") && absl::ascii_isalpha(rest[3])) return true;
+  }
+  return false;
+}
+
 // The first line whose indentation holds a tab, or 0.
 int TabIndentedLine(std::string_view text) {
   int number = 0;
@@ -324,9 +347,7 @@ absl::StatusOr<Value> ParseText(const std::string& text) {
   if (first.starts_with("```")) {
     return ErrorAt(0, "the config is inside a Markdown code fence; remove the ``` lines");
   }
-  if (first.size() > 2 && first.starts_with("--") && absl::ascii_isalpha(first[2])) {
-    return ParseFlagText(text);
-  }
+  if (IsCommandLine(text)) return ParseFlagText(text);
   if (first.empty() || std::string_view("{[/").find(first[0]) == std::string_view::npos) {
     // yaml-cpp would quietly take such a line for a key of the outer map.
     if (const int line = TabIndentedLine(text); line > 0) {

@@ -50,7 +50,8 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 // Decodes JSON, YAML or command-line flags. Refuses a duplicate key and what exceeds the limits.
 absl::StatusOr<Value> ParseDocument(std::string_view bytes);
 
-// Flags with shell quoting, comments and line continuations, as kFlags.
+// Flags with shell quoting, comments and line continuations, as kFlags. The words before the first
+// flag, and those after an operator such as | or >, come under an empty key.
 absl::StatusOr<Value> ParseFlagText(std::string_view text);
 // Flags that a shell has split already. Skips the words before the first.
 Value ParseFlagWords(absl::Span<const std::string> words);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
@@ -108,6 +109,9 @@ absl::Status ReadOrClear(const Value& value, std::string& target) {
 }
 
 std::string Advice(std::string_view name, const std::vector<std::string>& known) {
+  if (std::ranges::count(kDerivedSizes, name) > 0) {
+    return "the data parallel size is what the other sizes leave of world, so leave it out";
+  }
   const std::string nearest = NearestName(name, known);
   return nearest.empty() ? "docs/config.md lists the known ones" : "did you mean " + nearest + "?";
 }
@@ -276,17 +280,36 @@ std::vector<std::string> NamesOf(const SettingIndex& index) {
   return names;
 }
 
+// Names up to this long may also be ordinary words.
+constexpr size_t kShortName = 12;
+
 // Megatron has hundreds of flags, many with names like ours, so only a slip of the finger counts.
 bool IsMisspelling(const std::string& name, const SettingIndex& index) {
   return std::any_of(index.begin(), index.end(), [&](const auto& entry) {
-    const size_t slack = entry.first.size() > 12 ? 2 : 1;
+    const size_t slack = entry.first.size() > kShortName ? 2 : 1;
     return name.size() <= entry.first.size() + slack && entry.first.size() <= name.size() + slack &&
            EditDistance(name, entry.first) <= slack;
   });
 }
 
-// A flag of ours with one hyphen, or a typographic dash, would pass for a skipped flag's value.
+// Refuses a skipped word that may hide flags of ours: in a variable, in quotes, or behind a single
+// hyphen or a typographic dash.
 absl::Status CheckSkipped(const Value& value, const SettingIndex& index) {
+  const std::string folded = FoldName(value.text);
+  for (const std::string_view sign : {"args", "opts", "options", "flags", "@"}) {
+    if (folded.starts_with('$') && !absl::StrContains(folded, '/') &&
+        absl::StrContains(folded, sign)) {
+      return ErrorAt(
+          value.line, Quoted(value.text),
+          " may hold flags, and variables are not expanded; write them out, or remove it");
+    }
+  }
+  for (const auto& [name, setting] : index) {
+    if (name.size() > kShortName && absl::StrContains(folded, "__" + name)) {
+      return ErrorAt(value.line, Quoted(value.text), " holds ", name,
+                     " inside one word; remove the quotes around the flags");
+    }
+  }
   std::string_view word = value.text;
   while (!word.empty() && (word[0] == '-' || !absl::ascii_isascii(word[0]))) word.remove_prefix(1);
   if (word.size() < value.text.size() && index.contains(FoldName(word.substr(0, word.find('='))))) {
@@ -324,6 +347,10 @@ absl::Span<const Setting> AllSettings() { return kSettings; }
 
 absl::Status ConfigBuilder::AddFile(const std::string& path) {
   const absl::StatusOr<Value> document = LoadDocument(path);
+  if (document.ok() && document->kind == Value::kNull && (path == "-" || path == "/dev/stdin")) {
+    return ErrorAt(0, "standard input is empty; pipe a config in, or name a file under mpirun, ",
+                   "which passes its input to rank 0 alone");
+  }
   const std::string earlier = draft_.nccl_path;
   const absl::Status status = document.ok() ? AddDocument(*document) : document.status();
   if (draft_.nccl_path != earlier && !draft_.nccl_path.empty() && draft_.nccl_path[0] != '/') {
@@ -352,7 +379,7 @@ absl::Status ConfigBuilder::AddDocument(const Value& document) {
     if (found == index.end()) {
       if (document.kind == Value::kFlags && !IsMisspelling(name, index)) {
         if (absl::Status status = CheckSkipped(entry, index); !status.ok()) return status;
-        skipped.push_back("--" + entry.key);
+        if (!name.empty()) skipped.push_back("--" + entry.key);
         continue;
       }
       return ErrorAt(entry.line, "unknown key ", Quoted(entry.key), "; ",
@@ -371,6 +398,9 @@ absl::Status ConfigBuilder::AddDocument(const Value& document) {
   }
   if (!skipped.empty()) {
     constexpr size_t kShown = 8;
+    // Those that the user may have taken for part of the layout come first.
+    std::ranges::stable_partition(
+        skipped, [](const std::string& flag) { return absl::StrContains(flag, "parallel"); });
     notes_.push_back(absl::StrCat(
         "ignored flags that Cohort does not use: ",
         absl::StrJoin(absl::MakeSpan(skipped).subspan(0, kShown), " "),

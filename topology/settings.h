@@ -38,6 +38,9 @@ struct Setting {
 
 absl::Span<const Setting> AllSettings();
 
+// Sizes that people try to set. ConfigBuilder refuses them with the reason.
+inline constexpr std::string_view kDerivedSizes[] = {"dp", "edp", "data_parallel_size"};
+
 // Makes a config of files and single settings, of which the later override the earlier.
 class ConfigBuilder {
  public:

@@ -74,6 +74,9 @@ class FlagCollector {
     flags_.items.push_back(std::move(flag));
   }
 
+  // Puts the words up to the next flag under no name, as a command's own are.
+  void Break() { flags_.items.push_back({.kind = Value::kList}); }
+
   Value Finish() && {
     for (Value& flag : flags_.items) {
       if (flag.items.size() > 1) continue;
@@ -144,6 +147,7 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
 
 absl::StatusOr<Value> ParseFlagText(std::string_view text) {
   FlagCollector flags;
+  flags.Break();
   std::optional<std::string> word;
   int line = 1;
   int word_line = 1;
@@ -157,12 +161,15 @@ absl::StatusOr<Value> ParseFlagText(std::string_view text) {
     if (escaped && (i + 1 == text.size() || absl::ascii_isspace(text[i + 1]))) {
       continue;  // A line's continuation, even with spaces after it.
     }
-    if (quote == 0 && absl::ascii_isspace(c)) {
-      if (word && ++words > kMaxValues) {
+    const bool shell_operator = "|&;<>"sv.find(c) != std::string_view::npos;
+    if (quote == 0 && (absl::ascii_isspace(c) || shell_operator)) {
+      if (c == '>' && (word == "1" || word == "2")) word.reset();  // As in 2>&1.
+      if ((word || shell_operator) && ++words > kMaxValues) {
         return ErrorAt(word_line, "more than the limit of ", kMaxValues,
                        " values; check that this is the right file");
       }
       if (word) flags.Add(*word, word_line);
+      if (shell_operator) flags.Break();
       word.reset();
     } else if (!word && c == '#') {
       i = std::min(text.find('\n', i), text.size()) - 1;

@@ -131,6 +131,8 @@ def test_warns(flags, warning):
         ("--world=16 --nodes=1", "does not fit"),
         ("--world=8 --rank=8", "0-7"),
         ("--world=8 --tp=two", "whole number"),
+        ("--world=8 --dp=4", "what the other sizes leave"),
+        ("--world=8 --num-layers 32", "whole training command in --config"),
         ("--world=8 --shareing=all", "did you mean --sharing?"),
         ("--world=8 --nccl_version=new", "2.28.9"),
         ("--nodes=2097152 --gpus_per_node=1024", "world-limit"),
@@ -150,10 +152,14 @@ def test_bad_usage_fails_before_any_output(flags, message):
 
 def test_says_what_it_ignored(tmp_path):
     (tmp_path / "nccl.yaml").write_text("tp: {max_cta: 4}\n")
-    (tmp_path / "args").write_text("--seq-length 8 --nccl-communicator-config-path nccl.yaml")
+    (tmp_path / "args").write_text(
+        "train.py --seq-length 8 --nccl-communicator-config-path nccl.yaml"
+        + " --other" * 20
+        + " --tensor-parallel-size 2"
+    )
     result = plan("--world=2", "--json", "--config", tmp_path / "args")
     assert list(json.loads(result.stdout)) == ["groups"]
-    assert "--seq-length" in result.stderr
+    assert "does not use: --tensor-parallel-size --seq-length" in result.stderr
     assert "did you mean max_ctas?" in result.stderr
 
 

@@ -122,6 +122,34 @@ TEST(Config, EveryFormatAndVariantMeansTheSame) {
   }
 }
 
+TEST(Config, ReadsAWholeLaunchLine) {
+  const std::string clean = Meaning(LayoutConfig{.world = 8, .tp = 2, .pp = 2});
+  for (const char* start : {"", "torchrun --nproc_per_node 8 --standalone pretrain_gpt.py ",
+                            "#!/bin/sh\ncd /w && GPUS=\"0,1\" python \\\n  train.py \\\n  ",
+                            "/usr/bin/srun -N1 python train.py "}) {
+    for (const char* end : {"", " 2>&1 | tee -a log", " >log &", "; echo 'done: 1'"}) {
+      const std::string line = absl::StrCat(
+          start, "--world-size 8 --save $OPT_DIR/args --tensor-model-parallel-size 2 --pp 2", end);
+      EXPECT_EQ(Meaning(ParseConfig(line)), clean) << line;
+    }
+  }
+  for (const char* text :
+       {"world: 8 # not --tp 4\ntp: 2\npp: 2", "--- # --tp 4\n{world: 8, tp: 2, pp: 2}",
+        "// not --tp 4\n{\"world\": 8, \"tp\": 2, \"pp\": 2}"}) {
+    EXPECT_EQ(Meaning(ParseConfig(text)), clean) << text;
+  }
+}
+
+TEST(Config, NeverSkipsFlagsThatItCannotSee) {
+  for (const char* text : {"--bf16 $GPT_ARGS", "torchrun ${MODEL[@]} train.py --bf16"}) {
+    EXPECT_TRUE(Fails(ParseConfig(text), {"line 1", "variables are not expanded"}));
+  }
+  EXPECT_TRUE(Fails(ParseConfig("srun --mpi=pmix sh -c 'train --context-parallel-size 2'"),
+                    {"context_parallel_size", "remove the quotes"}));
+  EXPECT_TRUE(Fails(ParseConfig("python train.py -tp 2 --bf16"), {"two hyphens"}));
+  EXPECT_TRUE(Fails(ParseConfig("ARGS=\"--tp 2 --pp 2\""), {"flags such as"}));
+}
+
 TEST(Config, KeepsNamesInAnyEncoding) {
   const std::string text = "\xFF\xFE" + Widened("group_options: {tp: {name: A", 2, false) +
                            std::string("\xE9\x00\x3D\xD8\x00\xDE", 6) + Widened("}}", 2, false);
@@ -143,6 +171,7 @@ TEST(Config, ErrorsNameTheLineAndTheCause) {
   EXPECT_TRUE(says("group_options:\n  tp: {max_ctas: 0}", {"line 2", "max_ctas is 0"}));
   EXPECT_TRUE(says("group_options:\n\ttp: 2", {"line 2", "tab"}));
   EXPECT_TRUE(says("pp: 1\ntp: 2.5", {"line 2", "tp", "whole number"}));
+  EXPECT_TRUE(says("DP: 4", {"what the other sizes leave"}));
   EXPECT_TRUE(says("tp:", {"no value"}));
   EXPECT_TRUE(says("tp: true", {"whole number"}));
   EXPECT_TRUE(says("--tp --pp 2", {"tp", "no value"}));
