@@ -181,8 +181,11 @@ absl::Status CommandLine::Unknown(std::string_view word, std::string_view name) 
   std::vector<std::string> known = {"help", "version"};
   for (const Flag& flag : flags_) known.push_back(flag.name);
   const std::string nearest = NearestName(name, known);
+  const std::string_view pasted =
+      Find("config") == nullptr ? "" : ", or put a whole training command in --config=FILE";
   return Usage(word.starts_with('-') ? "unknown flag " : "unexpected argument ", Quoted(word), "; ",
-               nearest.empty() ? "see " + tool_ + " --help" : "did you mean --" + nearest + "?");
+               nearest.empty() ? absl::StrCat("see ", tool_, " --help", pasted)
+                               : "did you mean --" + nearest + "?");
 }
 
 absl::StatusOr<std::optional<std::string>> CommandLine::Parse(absl::Span<const std::string> words) {
@@ -238,7 +241,7 @@ absl::StatusOr<std::optional<std::string>> CommandLine::Parse(absl::Span<const s
 
 std::optional<int> CommandLine::Handle(int argc, const char* const* argv, bool quiet) {
   const auto text = Parse(std::vector<std::string>(argv + std::min(argc, 1), argv + argc));
-  if (!text.ok()) return quiet ? kExitUsage : Fail(text.status(), kExitUsage);
+  if (!text.ok()) return Fail(text.status(), kExitUsage);
   if (!text->has_value()) return std::nullopt;
   const absl::Status printed = quiet ? absl::OkStatus() : WriteReport("-", **text);
   return printed.ok() ? kExitClean : Fail(printed, kExitFailure);

@@ -77,8 +77,8 @@ class CommandLine {
   // Sets the targets. Gives the text to print instead of running, for --help or --version.
   absl::StatusOr<std::optional<std::string>> Parse(absl::Span<const std::string> words);
 
-  // Parses main's arguments. If the tool should not go on, prints why (unless `quiet`, for all
-  // ranks but one) and gives the exit status.
+  // Parses main's arguments. If the tool should not go on, prints why and gives the exit
+  // status. `quiet`, for all ranks but one, holds back the help and the version, but no error.
   std::optional<int> Handle(int argc, const char* const* argv, bool quiet = false);
 
   // Whether the flag was on the command line.

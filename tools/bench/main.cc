@@ -7,9 +7,11 @@
 #include <array>
 #include <cstdlib>
 #include <iostream>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "tools/bench/sections.h"
 #include "tools/cli.h"
 #include "tools/layout_flags.h"
@@ -147,6 +149,27 @@ void AddFlags(CommandLine& cli, BenchOptions& options) {
   cli.Example("cohort-bench --sections=planning", "needs no GPU");
 }
 
+// Ranks that take different steps would wait for one another without end.
+absl::Status CheckSameWork(const std::vector<std::string>& sections, const BenchOptions& options,
+                           const internal::Layout& layout) {
+  std::map<std::string, std::string> work = layout.Describe();
+  work.insert({{"sections", absl::StrJoin(sections, ",")},
+               {"sides", absl::StrJoin(options.sides, ",")},
+               {"repetitions", absl::StrCat(options.repetitions)},
+               {"burst", absl::StrCat(options.burst)},
+               {"budget", absl::FormatDuration(options.budget)},
+               {"max_mib", absl::StrCat(options.max_mib)},
+               {"channels", absl::StrCat(options.channels)}});
+  for (const auto& [name, mine] : work) {
+    int differs = FromFirstRank(mine) != mine ? 1 : 0;
+    MPI_Allreduce(MPI_IN_PLACE, &differs, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    if (differs == 0) continue;
+    return absl::InvalidArgumentError(absl::StrCat("the ranks disagree on ", name, ", which is \"",
+                                                   mine, "\" here; give all the same flags"));
+  }
+  return absl::OkStatus();
+}
+
 int Main(int argc, char** argv) {
   CommandLine cli("cohort-bench", "[FLAGS]",
                   "Measures Cohort against raw NCCL and PyTorch in one run. Start it under mpirun. "
@@ -163,9 +186,13 @@ int Main(int argc, char** argv) {
   if (const std::optional<int> status = cli.Handle(argc, argv, !first_rank)) return *status;
 
   const auto wants = [&](const char* name) { return std::ranges::count(sections, name) > 0; };
-  const auto refuse = [&](const absl::Status& why) {
-    return first_rank ? cli.Fail(why, kExitUsage) : kExitUsage;
-  };
+  // Every rank says why, since mpirun may end rank 0 before it could.
+  const auto refuse = [&](const absl::Status& why) { return cli.Fail(why, kExitUsage); };
+  if (sections.empty() || options.sides.empty()) {
+    return refuse(
+        absl::InvalidArgumentError(absl::StrCat(sections.empty() ? "--sections" : "--sides",
+                                                " is empty; name some, or leave it out for all")));
+  }
   if (cli.Given("sharing")) {
     return refuse(absl::InvalidArgumentError(
         "both ways of sharing are sides here: use --sides=cohort or --sides=sharing-all"));
@@ -195,6 +222,9 @@ int Main(int argc, char** argv) {
   config->cpu_twins = false;
   const auto layout = internal::Layout::Create(*config);
   if (!layout.ok()) return refuse(layout.status());
+  if (const absl::Status same = CheckSameWork(sections, options, *layout); !same.ok()) {
+    return refuse(same);
+  }
 
   Publisher publisher(cli, first_rank, json);
   publisher.Describe({{"cohort", std::string(kVersion)}});

@@ -113,6 +113,7 @@ def test_planning_needs_no_gpu(bench):
     ("flags", "why"),
     [
         (["--sides=cohrt"], "cohort"),
+        (["--sections="], "--sections is empty"),
         (["--tp=3"], "dense-size"),
         (["--sharing=all"], "--sides=sharing-all"),
         (["--json=missing/bench.json"], "missing"),
@@ -121,5 +122,16 @@ def test_planning_needs_no_gpu(bench):
 )
 def test_bad_usage(flags, why):
     result = launch("host", 0, BENCH, *flags)
+    assert result.returncode == 2
+    assert why in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "why"), [("--sections=cycles", "disagree on sections"), ("--nonsense", "--nonsense")]
+)
+def test_ranks_that_differ_say_so(flag, why):
+    second = [":", "-n", 1, BENCH, flag]
+    quick_end = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
+    result = launch("host", 1, BENCH, "--sections=planning", *second, env=quick_end)
     assert result.returncode == 2
     assert why in result.stderr
