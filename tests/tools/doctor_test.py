@@ -135,6 +135,13 @@ def test_ranks_that_differ_are_named_also_for_nccls_own_file(tmp_path):
     assert "hunter2" not in json.dumps(report)
 
 
+def test_a_trial_that_is_refused_is_bad_usage():
+    differing = checkup("sim", 2, before=on_rank(1, 'set -- "$@" --tp=2'))
+    assert outcome(differing) == (2, [("trial-failed", [0, 1])])
+    assert "ranks disagree" in differing["findings"][0]["what"]
+    assert outcome(checkup("sim", 2, SIM_GPUS="1")) == (2, [("trial-failed", [0, 1])])
+
+
 def test_a_rank_without_a_gpu_is_named():
     report = checkup("sim", 2, before=on_rank(1, "export CUDA_VISIBLE_DEVICES="))
     assert outcome(report) == (2, [("gpu-differs", [1]), ("no-gpu", [1])])

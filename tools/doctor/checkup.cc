@@ -118,6 +118,12 @@ class Examiner {
     return status.ok();
   }
 
+  // Notes if a call's failure is the user's to mend: ranks that disagree, or a bad setting.
+  absl::Status Refusable(const char* call, absl::Status status) {
+    if (absl::IsInvalidArgument(status)) Note("trial.refused_by", call);
+    return status;
+  }
+
   void Survey() {
     Doing("reading its settings");
     SurveyProcess();
@@ -270,7 +276,8 @@ class Examiner {
     const bool fits = layout_.config().world == job_.size();
     Note("trial.layout", fits ? "as given" : "data parallel, since the layout is for another size");
     Doing("making the trial's groups");
-    COHORT_RETURN_IF_ERROR(registry.Initialize(fits ? layout_.config() : LayoutConfig()));
+    COHORT_RETURN_IF_ERROR(
+        Refusable("Initialize", registry.Initialize(fits ? layout_.config() : LayoutConfig())));
     std::vector<Group> groups = registry.groups();
     COHORT_ASSIGN_OR_RETURN(const Group all, registry.Default());
     groups.push_back(all);
@@ -305,7 +312,7 @@ class Examiner {
     Options options = request_.options;
     options.device = job_.device();
     const auto registry = Registry::Create(MpiBootstrap(MPI_COMM_WORLD), options);
-    if (!Passed("trial.error", registry.status())) return;
+    if (!Passed("trial.error", Refusable("Create", registry.status()))) return;
     Note("trial.backend", BackendName((*registry)->info().backend));
     if (const absl::Status status = Exercise(**registry, scratch); !Passed("trial.error", status)) {
       (*registry)->Abort(status.message());
@@ -326,7 +333,7 @@ class Examiner {
   std::mutex mutex_;
   std::condition_variable finished_;
   bool done_ = false;
-  std::string doing_;
+  std::string doing_ = "starting";
   Facts facts_;
 };
 
@@ -418,7 +425,8 @@ int Lead(const Request& request, Examiner& examiner, int size,
       }
     }
     lost = std::ranges::any_of(all, [](const Facts& facts) {
-      return facts.contains("silent") || facts.contains("stuck");
+      // After a call that timed out, MPI_Finalize may crash on a half-made communicator.
+      return facts.contains("silent") || facts.contains("stuck") || facts.contains("trial.error");
     });
   };
 

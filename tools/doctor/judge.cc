@@ -137,10 +137,12 @@ class Judgement {
       if (holders.empty()) continue;
       const Ranks ranks = AllOf(holders);
       const int first = *ranks.begin();
+      const bool refused =
+          std::string_view(symptom.id) == "trial-failed" && !HoldersOf("trial.refused_by").empty();
       Add({symptom.id, ranks,
            absl::StrCat(holders.size() > 1 ? absl::StrCat("on rank ", first, ", for one, ") : "",
                         symptom.lead, all_[first].at(symptom.fact)),
-           symptom.advice, symptom.severity, symptom.exit_status});
+           symptom.advice, symptom.severity, refused ? kExitUsage : symptom.exit_status});
     }
   }
 
