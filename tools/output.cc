@@ -112,7 +112,7 @@ std::optional<int> DescriptorOf(std::string_view path) {
 
 // The same for all names of one file, whether it exists or not.
 std::string Identity(const std::string& path) {
-  const std::string target = Locate(path).path;
+  std::string target = Locate(path).path;
   const std::string folder = FolderOf(target);
   char real[PATH_MAX];
   if (realpath((folder + ".").c_str(), real) == nullptr) return target;

@@ -98,6 +98,7 @@ def test_help_and_version_need_no_mpi():
         (["--leak=multicast"], "host backend has none"),
         (["--leak=fd", "--cycles=3"], "give --cycles="),
         (["--json=-", "--junit=/dev/stdout"], "--json and --junit"),
+        (["--config=-"], "rank 0 alone"),
         ([FOREVER, "--html=/nonexistent/page.html"], "/nonexistent/page.html"),
     ],
 )
@@ -268,3 +269,29 @@ def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, start, blow, rank):
 @pytest.mark.parametrize(("flag", "status"), [("--tp=2", 0), ("--leak=heap", 1), ("--tp=3", 2)])
 def test_the_launcher_passes_the_status_on(flag, status):
     assert launch("host", 0, LAUNCHER, 2, STRESS, "--cycles=20", flag).returncode == status
+
+
+@pytest.mark.parametrize("flag", ["--config -", "--config=<(cat)"])
+def test_the_launcher_gives_every_rank_a_piped_config(flag):
+    line = f"{LAUNCHER} 2 {STRESS} --cycles=1 {flag}"
+    done = launch("host", 0, "bash", "-c", line, stdin="tp: 2")
+    assert done.returncode == 0, done.stderr
+    assert "(tp 2)" in done.stdout
+
+
+def test_the_launcher_ends_at_a_signal_that_kills_a_rank_as_it_starts(tmp_path):
+    # Rank 1 is too slow to have a handler, and interrupts the launcher, which is mpirun's parent.
+    script = tmp_path / "slow"
+    script.write_text(
+        """parent() { awk '/^PPid/ { print $2 }' "/proc/$1/status"; }
+        [ "$OMPI_COMM_WORLD_RANK" = 0 ] && exec "$@"
+        sleep 0.5; kill "$(parent "$(parent "$PPID")")"; exec sleep 100"""
+    )
+    done = launch("host", 0, LAUNCHER, 2, "sh", script, STRESS, env=QUICK_END, timeout=30)
+    assert done.returncode == 3
+
+
+def test_a_start_up_that_times_out_does_not_end_in_mpi_finalize():
+    done = stress("host", 2, "--deadline=1ns")
+    assert done.returncode == 3, done.stderr
+    assert "verdict: failed" in done.stdout

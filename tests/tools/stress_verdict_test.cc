@@ -49,6 +49,17 @@ TEST(Verdict, GivesTheAmountForEachCycleOfALongRun) {
   EXPECT_DOUBLE_EQ(summary.findings[0].per_cycle, 3);
 }
 
+TEST(Verdict, NamesTheLeakBeforeTheHeapThatItTakes) {
+  std::vector<Record> records = TwoRanks(50);
+  for (int i = 0; i < 50; ++i) {
+    records[1].measures[IndexOf(nvls::Resource::kHeapBytes)].Add(i << 20);
+    records[1].measures[kMpiCommunicators].Add(i);
+  }
+  const Summary summary = Judge(records);
+  ASSERT_EQ(summary.findings.size(), 2);
+  EXPECT_TRUE(absl::StartsWith(summary.headline, "leak: MPI communicators")) << summary.headline;
+}
+
 TEST(Verdict, WeighsProblemsAgainstOneAnother) {
   std::vector<Record> records = TwoRanks(20);
   records[0].wrong = {"a bad sum"};

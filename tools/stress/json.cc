@@ -10,8 +10,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Platform, backend, backend_reason, device, nc
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Leftover, kind, name, site, detail, groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseTimes, name, microseconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, rank, platform, cycles, measures, phases, leftovers,
-                                   wrong, leak, usage_error, failure, absent, stuck_in, unreleased,
-                                   signal)
+                                   wrong, leak, usage_error, failure, timed_out, absent, stuck_in,
+                                   unreleased, signal)
 
 // The names of these members are part of the report's format.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Finding, resource, ranks, per_cycle, groups, site,

@@ -17,12 +17,14 @@ export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader
 
 # shellcheck disable=SC2016
 rank='trap : INT TERM; echo $$ >"$0/pid.$OMPI_COMM_WORLD_RANK"; "$@"; echo $? >>"$0/statuses"'
-# mpirun hands standard input to rank 0 alone, so every rank reads a copy instead.
+# mpirun hands standard input to rank 0 alone and a pipe to none, so every rank reads a copy instead.
 words=("$@")
 for i in "${!words[@]}"; do
-  if [[ ${words[i]} == --config=- ]]; then
-    cat >"$notes/config"
-    words[i]=--config=$notes/config
+  config=${words[i]#--config=}
+  [[ ${words[i]} == --config=* || ${words[i - 1]} == --config ]] || continue
+  if [[ $config == - || $config == /dev/stdin || -p $config ]]; then
+    cat -- "$config" >"$notes/config$i"
+    words[i]=${words[i]%"$config"}$notes/config$i
   fi
 done
 
@@ -32,25 +34,23 @@ setsid setpriv --pdeathsig TERM mpirun --enable-recovery --oversubscribe --bind-
   -n "$ranks" sh -c "$rank" "$notes" "${words[@]}" </dev/null &
 mpirun=$!
 
-# The ranks get the signal, and take their time to tear down.
-# shellcheck disable=SC2329 # The traps below call it.
-forward() {
-  local note
-  interrupted=1
+signal=''
+trap 'signal=INT' INT
+trap 'signal=TERM' TERM HUP
+[[ $signal ]] || wait "$mpirun" || true
+
+# The ranks get the signal, and take their time to tear down. It is repeated for those that were still
+# starting. If one had no handler yet and died of it, the rest would wait for it in MPI_Init.
+ended=''
+while [[ $signal ]] && kill -0 "$mpirun" 2>/dev/null; do
   for note in "$notes"/pid.*; do
-    if [[ -s $note ]]; then
-      kill -s "$1" -- "-$(<"$note")" 2>/dev/null || true
-    elif [[ ! -e $note ]]; then
-      kill "$mpirun" 2>/dev/null || true
-    fi
+    [[ ! -s $note ]] || kill -s "$signal" -- "-$(<"$note")" 2>/dev/null || true
   done
-}
-trap 'forward INT' INT
-trap 'forward TERM' TERM HUP
-interrupted=1
-while ((interrupted)); do
-  interrupted=0
-  wait "$mpirun" || true
+  if [[ ! $ended ]] && { [[ ! -e $note ]] || grep -qsxE '130|143' "$notes/statuses"; }; then
+    ended=1
+    kill "$mpirun" 2>/dev/null || true
+  fi
+  sleep 0.1 || true
 done
 
 # Ranks that end in good order all give one status.

@@ -77,6 +77,7 @@ void Recorder::Fail(const absl::Status& error) {
   const std::lock_guard lock(mutex_);
   if (halted_.exchange(true)) return;
   record_.failure = absl::StrCat(Place(), ": ", error.message());
+  record_.timed_out = absl::IsDeadlineExceeded(error);
   record_.absent = AbsentRanks(error).ToVector();
 }
 

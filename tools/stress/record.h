@@ -81,6 +81,7 @@ struct Record {
 
   std::string usage_error;
   std::string failure;
+  bool timed_out = false;   // Whether the failure is a missed deadline.
   std::vector<int> absent;  // The ranks that the failure names as silent.
   std::string stuck_in;     // The phase from which this rank never returned.
   std::string unreleased;   // What the abort after a failure could not give back.

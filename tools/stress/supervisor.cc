@@ -172,6 +172,8 @@ Supervisor::Ending Supervisor::Publish(bool draft) {
   const Summary summary = Summarize(settings_, job_.size(), std::move(records), silent);
   Ending ending = {ExitStatus(summary.verdict), !summary.lost.empty()};
   for (const Record& record : summary.records) {
+    // MPI may be half way through making a communicator, on which MPI_Finalize crashes.
+    if (record.timed_out && summary.verdict == Verdict::kFailed) ending.broken = true;
     if (record.usage_error.empty()) continue;
     if (!draft) Complain(record.usage_error);
     return {kExitUsage, ending.broken};

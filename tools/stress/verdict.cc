@@ -67,6 +67,10 @@ bool Grows(const Summary& summary, Resource resource) {
 void JudgeResources(Summary& summary) {
   const std::vector<Measure> measures = Measures();
   for (size_t i = 0; i < measures.size(); ++i) JudgeMeasure(measures[i], i, summary);
+  // Nearly every leak takes some heap with it, so the headline goes to any other finding.
+  std::ranges::stable_partition(summary.findings, [](const Finding& finding) {
+    return finding.resource != nvls::Info(Resource::kHeapBytes).name;
+  });
   // All ranks on a GPU see its memory grow. Do not blame them where a rank's own count tells who.
   if (Grows(summary, Resource::kAllocationBytes) ||
       Grows(summary, Resource::kDeviceAllocationBytes)) {
