@@ -1,5 +1,7 @@
 // The store bootstrap. One thread makes every store call, so that callers can stop waiting for it.
 
+#include <cxxabi.h>
+
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
@@ -76,6 +78,10 @@ class WatchedStore : public KeyValueStore {
       if (Stamp(absl::Now())) result = function();
     } catch (const std::exception& exception) {
       result = absl::UnavailableError(exception.what());
+    } catch (abi::__forced_unwind&) {
+      throw;  // The thread is exiting, which cannot be stopped.
+    } catch (...) {
+      result = absl::UnavailableError("an exception of unknown type was thrown");
     }
     Stamp(absl::InfiniteFuture());
     if (result.ok()) return result;

@@ -193,7 +193,11 @@ TEST_F(StoreTest, NeverReadsWhatACrashedLifetimeLeft) {
       return call == "Delete" ? absl::UnavailableError("killed") : absl::OkStatus();
     });
   }
-  OnThreads(3, [&](int rank) { EXPECT_FALSE(Make(rank, 3)->Connect(In(1)).ok()); });
+  OnThreads(3, [&](int rank) {
+    // Rank 0 fails once one child is ready, so it starts when it can welcome both.
+    while (rank == 0 && Keys().size() < 2) std::this_thread::yield();
+    EXPECT_FALSE(Make(rank, 3)->Connect(In(1)).ok());
+  });
   ASSERT_TRUE(Keys().contains("cohort/welcome/1"));
   for (const auto& store : stores_) store->SetHook(nullptr);
 
@@ -304,6 +308,12 @@ TEST_F(StoreTest, ReportsAStoreThatThrowsOrForgets) {
   EXPECT_TRUE(Mentions(Receive(*ranks[0]), {"UNAVAILABLE", "connection reset"}));
   for (const auto& [key, value] : Keys()) ASSERT_OK(stores_[2]->Delete(key));
   EXPECT_TRUE(Mentions(Receive(*ranks[1]), {"DATA_LOSS", "has lost the key"}));
+}
+
+TEST_F(StoreTest, ReportsAStoreThatThrowsWhatIsNoStandardException) {
+  const Transports ranks = Connect(1);
+  stores_[0]->SetHook([](std::string_view, const std::string&) -> absl::Status { throw 42; });
+  EXPECT_TRUE(Mentions(Receive(*ranks[0]), {"UNAVAILABLE", "exception"}));
 }
 
 TEST_F(StoreTest, RefusesBadArguments) {
