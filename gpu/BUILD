@@ -44,6 +44,7 @@ cc_library(
 
 cc_library(
     name = "nccl_settings",
+    srcs = ["nccl_settings.cc"],
     hdrs = ["nccl_settings.h"],
 )
 

@@ -1,7 +1,25 @@
 #pragma once
 
+#include <map>
+#include <optional>
+#include <string>
+
 // What Cohort knows of NCCL's environment variables.
 namespace cohort::gpu {
+
+// The variables as NCCL sees them. It copies its files into the environment only when the process
+// first makes an id or a communicator, so getenv alone would differ between ranks that agree.
+class NcclEnvironment {
+ public:
+  // Reads NCCL_CONF_FILE or else ~/.nccl.conf, then /etc/nccl.conf. A file system can block.
+  static NcclEnvironment Read();
+
+  // From the environment as it is now, or else from the first line of the files that sets it.
+  std::optional<std::string> Get(const char* name) const;
+
+ private:
+  std::map<std::string, std::string> in_files_;
+};
 
 // NCCL compares none of these, and ranks that differ in one may hang or corrupt data.
 inline constexpr const char* kSharedSettings[] = {

@@ -69,6 +69,7 @@ cc_library(
     deps = [
         ":holdings",
         "//gpu:device",
+        "//gpu:nccl_settings",
     ],
 )
 

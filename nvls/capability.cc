@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "gpu/nccl_settings.h"
 #include "nvls/holdings.h"
 
 namespace cohort::nvls {
@@ -16,10 +17,9 @@ constexpr size_t kAmpleBytes = 64 << 20;
 
 // Whether NCCL reads the variable as the number zero.
 bool IsZero(const char* variable) {
-  const char* text = std::getenv(variable);
-  if (text == nullptr) return false;
+  const std::string text = gpu::NcclEnvironment::Read().Get(variable).value_or("");
   char* end = nullptr;
-  return std::strtoll(text, &end, 0) == 0 && end != text;
+  return std::strtoll(text.c_str(), &end, 0) == 0 && end != text.c_str();
 }
 
 absl::StatusOr<CUdevice> SecondDevice(const gpu::Device& device) {

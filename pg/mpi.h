@@ -24,7 +24,7 @@ std::unique_ptr<Bootstrap> MpiBootstrap(MPI_Comm comm);
 // The MPI communicator of a host group. It belongs to the registry, as Group::nccl()'s does.
 absl::StatusOr<MPI_Comm> MpiCommOf(const Group& group);
 
-// For Registry::Borrow.
+// For Registry::Borrow. The group's sends and receives use tag 7 on the communicator.
 NativeCommunicator Native(MPI_Comm comm);
 
 }  // namespace cohort

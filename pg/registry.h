@@ -24,9 +24,9 @@ namespace cohort {
 // Owns a rank's process groups and all that hangs on them. A process can have several.
 //
 // Every method is safe on any thread. Lifecycle calls, which are all that are not const, take
-// turns, and Abort interrupts them. They are refused inside a release callback and, but for Abort,
-// during a graph capture. Each returns by Options::deadline, plus at most 2 s, whatever other ranks
-// do; pg/mpi.h gives the one exception.
+// turns, and Abort interrupts them. They are refused inside its release callbacks and, but for
+// Abort, during a graph capture. Each returns by Options::deadline, plus at most 2 s, whatever
+// other ranks do; pg/mpi.h gives the one exception.
 //
 // A collective call must be made by all the ranks that it names, and ranks must make the calls that
 // they share in one order. One that makes something does so on all of them or on none, and all get
@@ -91,11 +91,13 @@ class Registry {
   absl::StatusOr<Group> NewGroup(absl::Span<const int> members, const GroupSpec& spec = {},
                                  const Site& site = std::source_location::current());
 
-  // The group of all ranks, which Destroy spares. Collective when it has to be made.
+  // The group of all ranks, which Destroy spares. Collective when it has to be made. If it has
+  // failed or been aborted on any rank, the next Initialize or Reconfigure aborts it on the rest.
   absl::StatusOr<Group> Default(const Site& site = std::source_location::current());
 
-  // Wraps a communicator of the caller's, whose rank i is members[i]. Cohort never destroys or
-  // aborts it. The handle lasts until Release, Abort or the registry's end. Local.
+  // Wraps a communicator of the caller's, whose ranks are `members` in ascending order. Cohort
+  // never destroys or aborts it. The handle lasts until Release, Abort or the registry's end.
+  // Local.
   absl::StatusOr<Group> Borrow(NativeCommunicator communicator, absl::Span<const int> members,
                                std::string name,
                                const Site& site = std::source_location::current());
@@ -123,8 +125,9 @@ class Registry {
   absl::StatusOr<Attachment> AttachGraph(absl::Span<const Group> groups, CUgraph_st* graph,
                                          CUgraphExec_st* executable, std::string name = "graph",
                                          const Site& site = std::source_location::current());
-  // `release` may use the groups. It runs on a thread of Cohort's, with the device current, unless
-  // MPI's thread level keeps it on the caller's. Local.
+  // `release` may find and use the groups, unless they are asleep or still lazy. It runs on a
+  // thread of Cohort's, with the device current, unless MPI's thread level keeps it on the
+  // caller's. Local.
   absl::StatusOr<Attachment> AttachCallback(absl::Span<const Group> groups,
                                             std::function<absl::Status()> release,
                                             std::string name = "callback",

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "gpu/nccl_settings.h"
 #include "pg/core/job.h"
 #include "pg/core/ledger.h"
 #include "pg/core/mailbox.h"
@@ -58,6 +59,7 @@ struct Core : std::enable_shared_from_this<Core> {
   const std::thread::id creator = std::this_thread::get_id();
   std::shared_ptr<Mailbox> mailbox;
   bool bootstrap_thread_safe = false;
+  gpu::NcclEnvironment nccl_environment;
   Members domain;  // The ranks in this one's NVLink domain.
 
   // Thread-safe.
@@ -71,6 +73,7 @@ struct Core : std::enable_shared_from_this<Core> {
   Members ranks;             // What "all ranks" means.
   SlotBook slots;
   int64_t layouts_made = 0;
+  bool exited = false;  // The process's exit has joined the registry's threads.
   std::vector<std::shared_ptr<Job>> background;  // Teardowns, oldest first.
   std::vector<std::function<void()>> deferred;   // Work that waits for a thread that may call MPI.
   // What the watchdog, or a call that Abort interrupted, has aborted. The next Destroy or Abort

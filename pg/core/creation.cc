@@ -146,14 +146,22 @@ bool PrepareRetry(Session& session, const Links& links, const absl::Status& verd
 Ballot OpeningBallot(const Session& session) {
   Ballot ballot = session.NewBallot();
   if (session.core().info.backend != Backend::kNccl) return ballot;
+  const gpu::NcclEnvironment& environment = session.core().nccl_environment;
   for (const char* name : gpu::kSharedSettings) {
-    if (const char* value = std::getenv(name)) ballot.Require(name, value);
+    if (const auto value = environment.Get(name)) ballot.Require(name, *value);
   }
-  if (std::getenv("NCCL_COMM_ID") != nullptr) {
+  if (environment.Get("NCCL_COMM_ID")) {
     ballot.Fail(absl::FailedPreconditionError(
                     "NCCL_COMM_ID is set, which gives all communicators one address; unset it"),
                 0);
   }
+  return ballot;
+}
+
+Ballot WithLiveLayout(const Core& core, Ballot ballot) {
+  const std::shared_ptr<Scope> scope = LayoutScope(core);
+  ballot.Require("the live layout", scope ? absl::StrCat(absl::Hex(scope->farewell->id()))
+                                          : "none (never made, or aborted)");
   return ballot;
 }
 
@@ -171,13 +179,14 @@ std::shared_ptr<Communicator> NewCommunicator(Core& core, const std::shared_ptr<
   if (link->spec.backend == Backend::kHost) {
     communicator = core.mailbox->transport()->NewHostCommunicator(link->spec);
   } else {
-    const char* blocking = std::getenv("NCCL_COMM_BLOCKING");  // It beats the config.
+    const auto blocking = core.nccl_environment.Get("NCCL_COMM_BLOCKING");  // It beats the config.
     communicator = std::make_shared<NcclCommunicator>(
         link->spec, core.gpu,
-        NcclSettings{.nonblocking = blocking ? *blocking == '0' : core.options.nonblocking,
-                     .watch_streams = core.options.watch_streams,
-                     .binds_multicast = link->binds_multicast,
-                     .deny_nvls = link->deny_nvls});
+        NcclSettings{
+            .nonblocking = blocking ? blocking->starts_with('0') : core.options.nonblocking,
+            .watch_streams = core.options.watch_streams,
+            .binds_multicast = link->binds_multicast,
+            .deny_nvls = link->deny_nvls});
   }
   core.ledger.Enrol(communicator, {link}).IgnoreError();  // Only the turn's holder ends links.
   core.ledger.ShareCharges(*link, *communicator);
@@ -262,7 +271,7 @@ absl::Status Connect(Session& session, const Communicators& all) {
                                    core = session.core().shared_from_this()] {
       // NCCL's thread may launch a nonblocking call even after it was cut short, so that needs a
       // stream which outlives it: the default one.
-      if (core->options.nonblocking || std::getenv("NCCL_COMM_BLOCKING") != nullptr) {
+      if (core->options.nonblocking || core->nccl_environment.Get("NCCL_COMM_BLOCKING")) {
         return communicator->Run({.kind = Operation::kBarrier});
       }
       COHORT_ASSIGN_OR_RETURN(gpu::Stream stream, gpu::MakeStream(device));

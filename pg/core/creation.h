@@ -8,6 +8,9 @@ namespace cohort::internal {
 // The ballot of a call's first vote: the call, and the NCCL settings that ranks must share.
 Ballot OpeningBallot(const Session& session);
 
+// For a call that works on the live layout, which a rank that has aborted could not join in.
+Ballot WithLiveLayout(const Core& core, Ballot ballot);
+
 // Enrols a link. It holds no communicator yet.
 std::shared_ptr<Link> NewLink(Core& core, CommunicatorSpec spec, std::string lane);
 

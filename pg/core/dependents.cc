@@ -263,21 +263,28 @@ absl::StatusOr<Resources> RegisterWindow(Core& core, const GroupStates& groups, 
   COHORT_ASSIGN_OR_RETURN(const std::vector<Target> targets, TargetsOf(groups));
   Session session(core, "RegisterWindow");
   COHORT_RETURN_IF_ERROR(session.refusal());
-  Meetings meetings;
+  // The groups differ in members, so news of a failure takes one vote for each to reach all. Ranks
+  // may name different numbers of groups, so each meeting votes as often as any member needs.
+  std::vector<Meetings> rounds;
   absl::Status status;
   for (const Target& target : targets) {
-    const auto& meeting = meetings.emplace_back(session.Meet(target.communicator->spec().members));
-    status.Update(PrepareWindow(session, meeting, target, buffer, bytes));
+    const std::shared_ptr<Meeting> meeting = session.Meet(target.communicator->spec().members);
+    Ballot ballot = session.NewBallot();
+    ballot.Max("votes", std::ssize(targets));
+    const absl::StatusOr<Ballot> all = session.Vote(meeting, std::move(ballot));
+    status.Update(all.ok() ? PrepareWindow(session, meeting, target, buffer, bytes) : all.status());
+    const size_t votes = all.ok() ? *all->MaxOf("votes") : 1;
+    rounds.resize(std::max(rounds.size(), votes));
+    for (size_t i = 0; i < votes; ++i) rounds[i].push_back(meeting);
   }
-  // The groups differ in members, so news of a refusal takes one vote for each to reach all.
-  for (size_t i = 1; i < targets.size(); ++i) status = session.Vote(meetings, status);
+  for (size_t i = 1; i < rounds.size(); ++i) status = session.Vote(rounds[i], status);
   COHORT_RETURN_IF_ERROR(status);
 
   Resources parts;
   for (const Target& target : targets) {
     if (status.ok()) status = Register(session, target, true, buffer, bytes, site, parts);
   }
-  for (size_t i = 0; i < targets.size(); ++i) status = session.Vote(meetings, status);
+  for (const Meetings& meetings : rounds) status = session.Vote(meetings, status);
   if (!status.ok()) return AbortAll(session, status);
   return parts;
 }

@@ -23,10 +23,10 @@ bool EndsWithDestroy(const Resource& resource) {
 // Runs `work` in a session for which the running lifecycle call, if there is one, has made way.
 Report Interrupting(Core& core, const char* call, const absl::Status& cause,
                     absl::FunctionRef<Report(Session&)> work) {
-  const bool own_process = getpid() == core.process;
-  if (own_process) core.turn.AnnounceAbort(cause);
+  const bool admissible = getpid() == core.process && !Resource::Releasing::here(&core.ledger);
+  if (admissible) core.turn.AnnounceAbort(cause);
   const absl::Cleanup withdraw = [&] {
-    if (own_process) core.turn.WithdrawAbort();
+    if (admissible) core.turn.WithdrawAbort();
   };
   Session session(core, call, Session::kAbort);
   return session.refusal().ok() ? work(session) : Refused(session.refusal());
@@ -39,8 +39,7 @@ Report EndAll(Session& session, absl::FunctionRef<bool(const Resource&)> chosen,
   const absl::Time abort_deadline = session.abort_deadline();
   const Resources claimed = Claim(core, chosen);
   Report report = TearDown(session, {.claimed = claimed, .forced = forced});
-  // An Abort that has interrupted this call is the one to tell.
-  if (session.interruption().ok()) AddReleased(std::exchange(core.untold, {}), report);
+  TellUntold(session, report);
   // Each ends by its own deadline, which is earlier than this call's.
   for (const auto& job : core.background) {
     job->Wait(forced.ok() ? std::max(session.work_deadline(), abort_deadline) : abort_deadline);
@@ -108,6 +107,7 @@ void JoinAtExit(Core& core) {
       absl::AbortedError(absl::StrCat("rank ", core.info.rank, " is exiting"));
   Interrupting(core, "the exit", cause, [&](Session& session) {
     for (const auto& job : core.background) job->Wait(session.abort_deadline());
+    core.exited = true;
     return Report();
   });
 }

@@ -117,6 +117,10 @@ class Group::State : public internal::Resource {
   const Origin origin;
   const std::shared_ptr<internal::Link> link;
   std::atomic<int64_t> deadline_nanos = 0;  // Of its collectives; 0 means the registry's.
+  // Alike on all members, it tells live groups of one name and the same members apart.
+  int64_t namesake = 0;
+  // Set on a default group while "all ranks" means others than its members.
+  std::atomic<bool> displaced = false;
 };
 
 class Attachment::State {

@@ -9,6 +9,7 @@
 #include "pg/core/errors.h"
 #include "pg/core/lifecycle.h"
 #include "pg/core/nccl_communicator.h"
+#include "pg/core/process.h"
 #include "pg/core/slots.h"
 
 namespace cohort {
@@ -18,9 +19,13 @@ using internal::Link;
 using internal::Operation;
 
 absl::Status Usable(const std::shared_ptr<internal::GroupState>& state) {
-  return state != nullptr
-             ? state->Awake()
-             : internal::StaleError("the group handle is empty; get one from a registry");
+  if (state == nullptr) {
+    return internal::StaleError("the group handle is empty; get one from a registry");
+  }
+  if (state->link->spec.backend == Backend::kNccl && internal::ProcessIsExiting()) {
+    return internal::TooLateForCuda();
+  }
+  return state->Awake();
 }
 
 absl::Status CopyAlone(const gpu::Device* device, void* to, const void* from, size_t bytes,
@@ -217,15 +222,17 @@ absl::StatusOr<std::optional<int64_t>> Group::AgreeOnReplay(std::optional<int64_
   const std::shared_ptr<internal::Core> core = state_->core.lock();
   if (core == nullptr)
     return internal::StaleError("the group's registry has been destroyed; create another");
-  internal::Session session(*core, "AgreeOnReplay", internal::Session::kAside,
-                            core->options.collective_deadline);
+  const int64_t nanos = state_->deadline_nanos;
+  internal::Session session(
+      *core, "AgreeOnReplay", internal::Session::kAside,
+      nanos != 0 ? absl::Nanoseconds(nanos) : core->options.collective_deadline);
   COHORT_RETURN_IF_ERROR(session.refusal());
   session.EndWith(*state_);
   internal::Ballot ballot(core->info.rank);
   ballot.Max(size ? "size" : "eager", size.value_or(0));
-  COHORT_ASSIGN_OR_RETURN(
-      const internal::Ballot all,
-      session.Vote(session.Meet(members(), "replay " + name()), std::move(ballot)));
+  const auto meeting =
+      session.Meet(members(), absl::StrCat("replay ", state_->namesake, " ", name()));
+  COHORT_ASSIGN_OR_RETURN(const internal::Ballot all, session.Vote(meeting, std::move(ballot)));
   return all.MaxOf("eager") ? std::nullopt : all.MaxOf("size");
 }
 

@@ -64,12 +64,11 @@ absl::StatusOr<Group> MakeGroup(Session& session, const Members& members, const 
   Core& core = session.core();
   const std::shared_ptr<Meeting> meeting = session.Meet(members);
   const absl::StatusOr<GroupOptions> options = CheckedOptions(spec.options);
-  const CommunicatorSpec wanted{.name = spec.name,
-                                .site = site.text,
-                                .members = members,
-                                .backend = spec.cpu ? Backend::kHost : core.info.backend,
-                                .options = options.value_or(GroupOptions()),
-                                .id = StableHash(meeting->id(), spec.name)};
+  CommunicatorSpec wanted{.name = spec.name,
+                          .site = site.text,
+                          .members = members,
+                          .backend = spec.cpu ? Backend::kHost : core.info.backend,
+                          .options = options.value_or(GroupOptions())};
   absl::Status status = options.status();
   status.Update(CheckBackend(core, wanted.backend));
   Ballot ballot = OpeningBallot(session);
@@ -83,14 +82,20 @@ absl::StatusOr<Group> MakeGroup(Session& session, const Members& members, const 
   const int64_t offer = link ? static_cast<int64_t>(link->spec.id >> 2) + 1 : 0;
   ballot.Max("highest offer", offer);
   ballot.Min("lowest offer", offer);
+  for (const auto& other : Only<GroupState>(core.ledger.Live())) {
+    if (other->name() != spec.name || other->members() != members) continue;
+    ballot.Max("namesake", other->namesake);
+  }
   COHORT_ASSIGN_OR_RETURN(const Ballot all, session.Vote(meeting, std::move(ballot), status));
 
+  wanted.id = StableHash(meeting->id(), spec.name);
   Links fresh;
   if (link == nullptr || all.MaxOf("highest offer") != all.MinOf("lowest offer")) {
     link = fresh.emplace_back(NewLink(core, wanted, spec.lane));
   }
   COHORT_ASSIGN_OR_RETURN(std::shared_ptr<Meeting> farewell, Establish(session, meeting, fresh, 0));
   auto group = std::make_shared<GroupState>(core, origin, spec.name, site.text, link);
+  group->namesake = all.MaxOf("namesake").value_or(0) + 1;
   COHORT_RETURN_IF_ERROR(core.ledger.Enrol(group, {link}));
   COHORT_RETURN_IF_ERROR(core.ledger.Enrol(std::make_shared<Scope>(std::move(farewell)), {group}));
   return Handles::Of(std::move(group));
@@ -98,7 +103,7 @@ absl::StatusOr<Group> MakeGroup(Session& session, const Members& members, const 
 
 std::optional<Group> LiveDefault(const Core& core) {
   for (const auto& group : Only<GroupState>(core.ledger.Live())) {
-    if (group->origin == GroupState::kDefault) return Handles::Of(group);
+    if (group->origin == GroupState::kDefault && !group->displaced) return Handles::Of(group);
   }
   return std::nullopt;
 }
@@ -189,7 +194,8 @@ absl::Status WarmUp(Core& core) {
   Session session(core, "WarmUp");
   COHORT_RETURN_IF_ERROR(session.refusal());
   const std::shared_ptr<Meeting> meeting = session.Meet(core.ranks);
-  COHORT_RETURN_IF_ERROR(session.Vote(meeting, OpeningBallot(session)).status());
+  COHORT_RETURN_IF_ERROR(
+      session.Vote(meeting, WithLiveLayout(core, OpeningBallot(session))).status());
   Links links = LinksOfAllRanks(core);
   std::erase_if(links, [](const auto& link) {
     return link->alone() || link->idle || link->spec.borrowed || link->sleep != Link::Sleep::kAwake;

@@ -54,6 +54,35 @@ absl::StatusOr<Planned> PlanLayout(Core& core, LayoutConfig config, const Member
   return *std::move(planned);
 }
 
+std::shared_ptr<GroupState> DefaultOf(const Core& core, const Members& ranks) {
+  for (const auto& group : Only<GroupState>(core.ledger.Live())) {
+    if (group->origin == GroupState::kDefault && group->members() == ranks) return group;
+  }
+  return nullptr;
+}
+
+// The first vote on a new layout. Destroy spares the default group and Abort does not, so after a
+// failure only some ranks may have it, and the rest would wait in Default alone. Then all end it.
+absl::StatusOr<Ballot> VoteOnLayout(Session& session, const std::shared_ptr<Meeting>& meeting,
+                                    Ballot ballot, const absl::Status& mine) {
+  Core& core = session.core();
+  const std::shared_ptr<GroupState> group = DefaultOf(core, meeting->members());
+  const std::shared_ptr<Communicator> communicator = group ? group->link->communicator() : nullptr;
+  if (group != nullptr) ballot.Max("has a default", 1);
+  if (group == nullptr || (communicator && !communicator->failure().ok())) {
+    ballot.Min("has no sound default", core.info.rank);
+  }
+  COHORT_ASSIGN_OR_RETURN(Ballot all, session.Vote(meeting, std::move(ballot), mine));
+  const std::optional<int64_t> without = all.MinOf("has no sound default");
+  if (!without || !all.MaxOf("has a default")) return all;
+  TearDown(session,
+           {.claimed = Claim(core, [&](const Resource& one) { return &one == group.get(); }),
+            .forced = absl::AbortedError(
+                absl::StrCat("the default group had failed or been aborted on rank ", *without))});
+  COHORT_RETURN_IF_ERROR(session.Vote({meeting}, session.interruption()));
+  return all;
+}
+
 absl::Status Build(Session& session, const std::shared_ptr<Meeting>& meeting, Planned planned,
                    const Site& site) {
   Core& core = session.core();
@@ -74,6 +103,9 @@ absl::Status Build(Session& session, const std::shared_ptr<Meeting>& meeting, Pl
                           Establish(session, meeting, fresh, core.options.nvls.reserve));
 
   core.ranks = meeting->members();
+  for (const auto& group : Only<GroupState>(core.ledger.Live())) {
+    if (group->origin == GroupState::kDefault) group->displaced = group->members() != core.ranks;
+  }
   core.untold = {};
   ++core.layouts_made;
   for (size_t i = 0; i < planned.links.size(); ++i) {
@@ -168,7 +200,8 @@ void SetIdle(Link& link, bool idle) {
 absl::Status Initialize(Core& core, LayoutConfig config, const Members& ranks, const Site& site) {
   Session session(core, "Initialize");
   COHORT_RETURN_IF_ERROR(session.refusal());
-  if (!ranks.Contains(core.info.rank) || ranks[ranks.size() - 1] >= core.info.size) {
+  if (!ranks.Contains(core.info.rank) || ranks[0] < 0 ||
+      ranks[ranks.size() - 1] >= core.info.size) {
     return absl::InvalidArgumentError(absl::StrCat(
         "Initialize over ranks \"", ranks.ToString(), "\" was called on rank ", core.info.rank,
         " of ", core.info.size, "; name ranks of this registry, and call it on those alone"));
@@ -179,7 +212,8 @@ absl::Status Initialize(Core& core, LayoutConfig config, const Members& ranks, c
       LayoutScope(core) == nullptr
           ? PlanLayout(core, std::move(config), ranks, ballot)
           : absl::FailedPreconditionError("a layout is live; call Destroy first, or Reconfigure");
-  COHORT_RETURN_IF_ERROR(session.Vote(meeting, std::move(ballot), planned.status()).status());
+  COHORT_RETURN_IF_ERROR(
+      VoteOnLayout(session, meeting, std::move(ballot), planned.status()).status());
   return Build(session, meeting, *std::move(planned), site);
 }
 
@@ -187,10 +221,8 @@ absl::StatusOr<Report> Reconfigure(Core& core, LayoutConfig config, const Site& 
   Session session(core, "Reconfigure");
   COHORT_RETURN_IF_ERROR(session.refusal());
   const std::shared_ptr<Meeting> meeting = session.Meet(core.ranks);
-  Ballot ballot = OpeningBallot(session);
+  Ballot ballot = WithLiveLayout(core, OpeningBallot(session));
   const std::shared_ptr<Scope> scope = LayoutScope(core);
-  ballot.Require("the live layout", scope ? absl::StrCat(absl::Hex(scope->farewell->id()))
-                                          : "none (never made, or aborted)");
   absl::StatusOr<Planned> planned = PlanLayout(core, std::move(config), core.ranks, ballot);
   Links unmatched = Candidates(core);
   if (planned.ok()) {
@@ -198,7 +230,7 @@ absl::StatusOr<Report> Reconfigure(Core& core, LayoutConfig config, const Site& 
     VoteOnLinks(core, *planned, unmatched, ballot);
   }
   COHORT_ASSIGN_OR_RETURN(const Ballot all,
-                          session.Vote(meeting, std::move(ballot), planned.status()));
+                          VoteOnLayout(session, meeting, std::move(ballot), planned.status()));
 
   Links kept;
   for (auto& link : planned->links) {

@@ -9,19 +9,27 @@
 namespace cohort::internal {
 namespace {
 
-thread_local int releasing = 0;
+thread_local const Resource::Releasing* releasing = nullptr;  // The innermost.
 
 bool Holds(const Resources& resources, const Resource& wanted) { return AnyOf(resources)(wanted); }
 
 }  // namespace
 
-Resource::Releasing::Releasing() { ++releasing; }
-Resource::Releasing::~Releasing() { --releasing; }
-bool Resource::Releasing::here() { return releasing > 0; }
+Resource::Releasing::Releasing(const Ledger* ledger) : ledger_(ledger), outer_(releasing) {
+  releasing = this;
+}
+
+Resource::Releasing::~Releasing() { releasing = outer_; }
+
+bool Resource::Releasing::here(const Ledger* ledger) {
+  const Releasing* one = releasing;
+  while (one != nullptr && one->ledger_ != ledger) one = one->outer_;
+  return one != nullptr;
+}
 
 absl::Status Resource::NotLive() const {
   const bool gone = phase_ == Phase::kGone;
-  if (!gone && Releasing::here()) return absl::OkStatus();
+  if (!gone && releasing != nullptr) return absl::OkStatus();
   return StaleError(
       absl::StrCat(kind_, " \"", name_, "\" is stale: ",
                    gone ? absl::StrCat("it was released by ", ended_by_) : "it is being released",
@@ -73,6 +81,7 @@ Resources Ledger::Present() const {
 
 Resources Ledger::Live() const {
   Resources live = Present();
+  if (Resource::Releasing::here(this)) return live;
   std::erase_if(live, [](const auto& resource) { return !resource->live(); });
   return live;
 }

@@ -13,6 +13,8 @@
 
 namespace cohort::internal {
 
+class Ledger;
+
 // A claim on multicast slots, shared among the `members` of a group that are in this NVLink domain.
 // It counts for as long as a ledger entry holds it.
 struct SlotCharge {
@@ -55,12 +57,16 @@ class Resource {
   // Adds what it knows to its line in a report. Must not block.
   virtual void Describe(Report::Item& /*item*/) const {}
 
-  // Marks this thread as running a dependent's release.
+  // Marks this thread as running a release for a ledger.
   class Releasing {
    public:
-    Releasing();
+    explicit Releasing(const Ledger* ledger);
     ~Releasing();
-    static bool here();
+    static bool here(const Ledger* ledger);
+
+   private:
+    const Ledger* const ledger_;
+    const Releasing* const outer_;
   };
 
  private:
@@ -106,7 +112,7 @@ class Ledger {
   void ShareCharges(const Resource& from, const Resource& to);
   void DropCharges(const Resource& resource);
 
-  // In the order of enrolment.
+  // In the order of enrolment. To a release callback, what is claimed is live still.
   Resources Live() const;
   Resources Present() const;  // Those that a teardown has claimed too.
   Resources NeedsOf(const Resource& resource) const;

@@ -29,7 +29,8 @@ Letter Decode(const Transport::Message& message) {
 
 bool HoldsEnd(const std::vector<Letter>& box) {
   return std::ranges::any_of(box, [](const Letter& letter) {
-    return letter.type == Letter::kVerdict || letter.type == Letter::kLeft;
+    return letter.type == Letter::kVerdict || letter.type == Letter::kLeft ||
+           letter.type == Letter::kPassed;
   });
 }
 

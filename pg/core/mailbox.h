@@ -35,6 +35,7 @@ struct Letter {
     kHere,      // The answer, with what the sender is busy with.
     kVerdict,   // From a collector, to all: the meeting is over.
     kLeft,      // Someone has left, so the meeting is over.
+    kPassed,    // The same, from one who came after that and has gone on to the next meeting.
   };
 
   MeetingKey key;

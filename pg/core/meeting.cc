@@ -39,12 +39,27 @@ std::vector<int> Neighbours(const Members& members, int rank) {
 
 std::shared_ptr<Meeting> Meeting::Next(const std::shared_ptr<Mailbox>& mailbox,
                                        std::string_view purpose, const Members& members) {
-  while (true) {
-    const MeetingKey key = mailbox->Open(StableHash(MembersMath::Fingerprint(members), purpose));
-    auto meeting = std::make_shared<Meeting>(mailbox, key, members);
-    if (!mailbox->IsOver(key)) return meeting;
-    meeting->Step("too late");  // Passes the news on to the ranks behind this one.
-  }
+  const MeetingKey key = mailbox->Open(StableHash(MembersMath::Fingerprint(members), purpose));
+  auto meeting = std::make_shared<Meeting>(mailbox, key, members);
+  if (mailbox->IsOver(key)) meeting->PassOver();
+  return meeting;
+}
+
+void Meeting::PassOver() {
+  passing_ = true;
+  do {
+    // This passes the news on to the ranks behind this one.
+    for (Letter& letter : mailbox_->Take(key_)) Handle(std::move(letter), "too late");
+    mailbox_->Close(key_);
+    key_ = mailbox_->Open(key_.channel);
+    over_ = absl::OkStatus();
+  } while (mailbox_->IsOver(key_));
+  passing_ = summoned_ = roll_called_ = false;
+  alarm_ = -1;
+  early_.clear();
+  collecting_until_.reset();
+  answers_.clear();
+  if (!round_.empty()) StartVote(first_ballot_);
 }
 
 std::shared_ptr<Meeting> Meeting::OpenFarewell() const {
@@ -65,7 +80,10 @@ void Meeting::Attend(std::string call, bool exclusive) {
 
 void Meeting::StartGather(std::vector<Tally> tallies) { Start(std::move(tallies)); }
 
-void Meeting::StartVote(std::string ballot) { Start({{"", members_, std::move(ballot)}}); }
+void Meeting::StartVote(std::string ballot) {
+  if (votes_ == 0) first_ballot_ = ballot;
+  Start({{"", members_, std::move(ballot)}});
+}
 
 void Meeting::Start(std::vector<Tally> tallies) {
   round_.clear();
@@ -80,6 +98,7 @@ void Meeting::Step(std::string_view busy) {
     Handle(std::move(letter), stepped_ ? busy : "only just arriving");
   }
   stepped_ = true;
+  if (passing_) PassOver();
   for (Progress& progress : round_) Advance(progress);
   if (collecting_until_ && over_.ok() && !round_complete()) Collect();
 }
@@ -112,6 +131,9 @@ void Meeting::Handle(Letter letter, std::string_view busy) {
     case Letter::kVerdict:
       over_.Update(Reader(letter.body).Status());
       break;
+    case Letter::kPassed:
+      passing_ |= over_.ok();
+      [[fallthrough]];
     case Letter::kLeft:
       Leave(Reader(letter.body).Status());
       break;
@@ -241,7 +263,7 @@ void Meeting::Leave(const absl::Status& why) {
   if (!over_.ok()) return;
   over_ = why;
   const std::string body = Writer().Status(why).Take();
-  TellNeighbours(Letter::kLeft, body);
+  TellNeighbours(passing_ ? Letter::kPassed : Letter::kLeft, body);
   // Any neighbour may be in either of two rivals, and passes the news on only for the one it is in.
   const std::string rivals(why.GetPayload(kRivalsPayload).value_or(absl::Cord()));
   over_.ErasePayload(kRivalsPayload);

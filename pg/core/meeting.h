@@ -32,7 +32,9 @@ class Meeting {
   static constexpr absl::Duration kRollCallTime = absl::Milliseconds(350);
 
   // The next meeting of these members for a purpose. One that the others gave up before this rank
-  // came is passed over, so that ranks fall back into step after a timeout.
+  // came is passed over, so that ranks fall back into step after a timeout or an abort. News of
+  // that may come only with a later rank, so key() and id() can change until the first vote has
+  // ended.
   static std::shared_ptr<Meeting> Next(const std::shared_ptr<Mailbox>& mailbox,
                                        std::string_view purpose, const Members& members);
 
@@ -88,6 +90,8 @@ class Meeting {
   };
 
   void Start(std::vector<Tally> tallies);
+  // Moves on from the meeting, which is over, to the next that is not.
+  void PassOver();
   void Handle(Letter letter, std::string_view busy);
   void Advance(Progress& progress);
   std::optional<std::string> TakeEarly(Letter::Type type, const std::string& tag);
@@ -97,11 +101,13 @@ class Meeting {
   Members Collectors() const;
 
   const std::shared_ptr<Mailbox> mailbox_;
-  const MeetingKey key_;
+  MeetingKey key_;
   const Members members_;
   std::string call_;
   bool exclusive_ = false;
 
+  std::string first_ballot_;
+  bool passing_ = false;
   int votes_ = 0;
   std::vector<Progress> round_;
   std::vector<Letter> early_;  // Parts and results that no tally has taken yet.

@@ -236,7 +236,10 @@ absl::StatusOr<const Entry*> EntryOf(const Attachment& handle) {
 
 bool Attachment::stale() const {
   return state_ == nullptr || std::ranges::all_of(state_->parts, [](const auto& part) {
-           return part->phase() == internal::Resource::Phase::kGone;
+           // A background teardown returns before it has freed memory.
+           return part->stage() == internal::Resource::Stage::kMemory
+                      ? !part->Usable().ok()
+                      : part->phase() == internal::Resource::Phase::kGone;
          });
 }
 

@@ -52,4 +52,10 @@ void RenewExitHook() { [[maybe_unused]] static const int registered = std::atexi
 
 bool ProcessIsExiting() { return hooks().exiting; }
 
+absl::Status TooLateForCuda() {
+  return absl::FailedPreconditionError(
+      "the process is exiting, and CUDA may have unloaded; make the call before main returns, or "
+      "leave the groups to the system");
+}
+
 }  // namespace cohort::internal

@@ -2,6 +2,8 @@
 
 #include <functional>
 
+#include "absl/status/status.h"
+
 namespace cohort::internal {
 
 // Runs a function when the process begins to exit, before CUDA unloads, unless it is gone by then.
@@ -20,5 +22,7 @@ void RenewExitHook();
 
 // Whether the hooks have run. From then on CUDA may be gone, and the system frees what is left.
 bool ProcessIsExiting();
+// For a call that would need it then.
+absl::Status TooLateForCuda();
 
 }  // namespace cohort::internal

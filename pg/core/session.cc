@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "pg/core/errors.h"
 #include "pg/core/nccl_communicator.h"
+#include "pg/core/process.h"
 
 namespace cohort::internal {
 namespace {
@@ -72,7 +73,7 @@ absl::Status Session::Admit(Kind kind) {
         "the registry belongs to the parent of this forked process; use it only there");
   }
   if (kind == kAside) return absl::OkStatus();
-  if (Resource::Releasing::here()) {
+  if (Resource::Releasing::here(&core_.ledger)) {
     return absl::FailedPreconditionError(
         "it is a lifecycle call inside a release callback; make it before or after the teardown");
   }
@@ -95,6 +96,7 @@ absl::Status Session::Admit(Kind kind) {
     return absl::DeadlineExceededError(
         "another thread's lifecycle call did not end in time; Dump shows which");
   }
+  if (core_.exited && core_.gpu != nullptr) return TooLateForCuda();
   if (kind != kAbort && Capturing(core_)) {
     return absl::FailedPreconditionError(
         "a CUDA graph is being captured, which allocating or synchronizing would break; end the "
@@ -135,7 +137,11 @@ void Session::Attend(const std::shared_ptr<Meeting>& meeting) {
 
 absl::Status Session::Step(std::string_view busy) {
   absl::Status status = meetings_.empty() ? absl::OkStatus() : core_.mailbox->Fetch();
-  for (const auto& meeting : meetings_) meeting->Step(busy);
+  for (const auto& meeting : meetings_) {
+    const MeetingKey key = meeting->key();
+    meeting->Step(busy);
+    if (span_ && meeting->key() != key) span_->SetMeeting(meeting->id(), meeting->members());
+  }
   status.Update(interruption());
   return Reworded(absl::StrCat(call_, " ended on rank ", core_.info.rank, ": "), status);
 }

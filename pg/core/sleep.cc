@@ -86,7 +86,7 @@ absl::StatusOr<Report> Suspend(Core& core, Registry::SuspendMode mode,
   const std::shared_ptr<Meeting> meeting = session.Meet(core.ranks);
   const Links links = LinksToSuspend(core, names);
   const bool keep = mode == Registry::kKeepCommunicators;
-  Ballot ballot = session.NewBallot();
+  Ballot ballot = WithLiveLayout(core, session.NewBallot());
   ballot.Require("the mode", keep ? "kKeepCommunicators" : "kReleaseCommunicators");
   ballot.Require("the list of groups", names.empty() ? "all" : absl::StrJoin(names, ","));
   for (const auto& group : Only<GroupState>(core.ledger.Live())) {
@@ -127,7 +127,8 @@ absl::Status Resume(Core& core) {
   Session session(core, "Resume");
   COHORT_RETURN_IF_ERROR(session.refusal());
   const std::shared_ptr<Meeting> meeting = session.Meet(core.ranks);
-  COHORT_RETURN_IF_ERROR(session.Vote(meeting, OpeningBallot(session)).status());
+  COHORT_RETURN_IF_ERROR(
+      session.Vote(meeting, WithLiveLayout(core, OpeningBallot(session))).status());
   Links links = LinksOfAllRanks(core);
 
   Links released;

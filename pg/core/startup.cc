@@ -17,13 +17,10 @@
 namespace cohort::internal {
 namespace {
 
-std::string_view Environment(const char* name) {
-  return absl::NullSafeStringView(std::getenv(name));
-}
-
 // What NCCL takes for one host.
-std::string NodeName() {
-  if (const std::string_view id = Environment("NCCL_HOSTID"); !id.empty()) return std::string(id);
+std::string NodeName(const Core& core) {
+  if (std::string id = core.nccl_environment.Get("NCCL_HOSTID").value_or(""); !id.empty())
+    return id;
   char host[256] = {};
   gethostname(host, sizeof host - 1);
   std::string boot;
@@ -47,7 +44,7 @@ absl::Status CheckOptions(const Options& options) {
   }
   if (options.nvls.change_environment) {
     const std::vector<std::string_view> uncached =
-        absl::StrSplit(Environment("NCCL_NO_CACHE"), ',');
+        absl::StrSplit(absl::NullSafeStringView(std::getenv("NCCL_NO_CACHE")), ',');
     if (std::ranges::count(uncached, "NCCL_NVLS_ENABLE") + std::ranges::count(uncached, "ALL") ==
         0) {
       return absl::FailedPreconditionError(
@@ -92,7 +89,7 @@ absl::StatusOr<int> CountGpus() {
 absl::StatusOr<Members> FindNeighbours(Session& session, Meeting& meeting) {
   Core& core = session.core();
   const std::string& domain_name = core.options.nvls.domain;
-  const auto node = static_cast<int64_t>(StableHash(0, NodeName()));
+  const auto node = static_cast<int64_t>(StableHash(0, NodeName(core)));
   const auto domain = domain_name.empty() ? 0 : static_cast<int64_t>(StableHash(0, domain_name));
   COHORT_ASSIGN_OR_RETURN(
       const std::vector<std::string> all,
@@ -143,7 +140,8 @@ absl::Status CheckOneRankForEachGpu(Session& session, Meeting& meeting, const Me
     const int other = reader.Int();
     if (reader.Text() == uuid) sharers.push_back(other);
   }
-  if (sharers.size() == 1 || Environment("NCCL_MULTI_RANK_GPU_ENABLE") == "1") {
+  if (sharers.size() == 1 ||
+      session.core().nccl_environment.Get("NCCL_MULTI_RANK_GPU_ENABLE") == "1") {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrCat(
@@ -199,10 +197,13 @@ absl::Status Start(Core& core, std::shared_ptr<Transport> transport) {
 
   const auto gpus = std::make_shared<absl::StatusOr<int>>(0);
   if (status.ok() && options.backend != Backend::kHost) {
-    status = session.Run("loading CUDA and NCCL", [gpus] {
+    const auto environment = std::make_shared<gpu::NcclEnvironment>();
+    status = session.Run("loading CUDA and NCCL", [gpus, environment] {
       *gpus = CountGpus();
+      if (gpus->ok()) *environment = gpu::NcclEnvironment::Read();
       return absl::OkStatus();
     });
+    if (status.ok()) core.nccl_environment = *environment;
   }
   Ballot ballot = session.NewBallot();
   RequireOptions(options, ballot);

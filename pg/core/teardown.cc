@@ -72,8 +72,8 @@ class Walk {
     std::shared_ptr<Job>& job = jobs_[resource.get()];
     if (job != nullptr) return job;
     if (work == nullptr) {
-      work = [resource, forced = !report_.forced.ok()] {
-        const Resource::Releasing releasing;
+      work = [resource, ledger = &core_->ledger, forced = !report_.forced.ok()] {
+        const Resource::Releasing releasing(ledger);
         return resource->Release(forced);
       };
     }
@@ -458,6 +458,7 @@ std::shared_future<Report> TearDownInBackground(Session& session, Teardown teard
   const auto walk = std::make_shared<Walk>(core, session.call(), teardown.claimed);
   Begin(session, teardown, *walk);
   walk->EndNames();
+  TellUntold(session, walk->report());
   const auto promise = std::make_shared<std::promise<Report>>();
   const auto finish = [walk, promise, &core, listed = std::move(teardown.claimed),
                        began = session.began(), until = FreeingDeadline(session)] {
@@ -489,6 +490,11 @@ void AddReleased(const Report& from, Report& to) {
   });
   to.forced.Update(from.forced);
   to.error.Update(from.error);
+}
+
+void TellUntold(Session& session, Report& report) {
+  // An Abort that has interrupted this call is the one to tell.
+  if (session.interruption().ok()) AddReleased(std::exchange(session.core().untold, {}), report);
 }
 
 void AddStranded(Ledger& ledger, const Resources& listed, Report& report) {

@@ -50,6 +50,8 @@ absl::Status AwaitBackground(Session& session, size_t most = 0);
 
 // Adds what was released, and why, to another report. What is stranded is in the ledger still.
 void AddReleased(const Report& from, Report& to);
+// The same for what was aborted with no caller to tell.
+void TellUntold(Session& session, Report& report);
 
 // Adds to a report what else the ledger holds, so that nothing stranded goes unmentioned.
 void AddRemainder(Session& session, const Resources& listed, Report& report);

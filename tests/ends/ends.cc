@@ -103,9 +103,18 @@ void LookBack() {
   done ? SayReport(background.get()) : Say("the background teardown was not joined");
 }
 
+// A framework's own clean-up, registered before Cohort's and CUDA's and so run after them.
+void CleanUpLate() {
+  const bool used = Must(global_registry->Find(kTensor)).Barrier().ok();
+  const Report report = global_registry->Destroy();
+  Say(absl::StrCat("late|", used, "|", report.clean(), "|", report.error.message()));
+  MPI_Finalize();
+}
+
 int Main(const std::string& ending, const std::string& storage) {
   std::atexit(LookBack);
   if (ending == "return") std::atexit([] { MPI_Finalize(); });
+  if (ending == "clean-up") std::atexit(CleanUpLate);
   std::unique_ptr<Registry> local_registry;
   static std::unique_ptr<Registry> static_registry;
   std::unique_ptr<Registry>& registry = storage == "local"    ? local_registry
@@ -113,7 +122,7 @@ int Main(const std::string& ending, const std::string& storage) {
                                                               : global_registry;
   // Where nothing should wait for the deadline, it is longer than the test's patience.
   Begin(registry, ending == "lose-peer" ? absl::Seconds(3) : absl::Minutes(10));
-  if (ending == "return") return 0;
+  if (ending == "return" || ending == "clean-up") return 0;
   if (ending == "fork" && Fork(*registry)) return 0;
   if (ending == "lose-peer") LosePeerUnderGraph(*registry);
   if (ending == "background") background = registry->DestroyInBackground();

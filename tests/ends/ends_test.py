@@ -44,6 +44,14 @@ def test_f20_mpi_is_finalized_first(on, storage):
 
 
 @pytest.mark.parametrize(
+    ("on", "outcome"),
+    [("host", "late|1|1|"), ("sim", "late|0|0|Destroy was refused: the process is exiting")],
+)
+def test_f20_an_exit_handler_that_runs_after_cudas_cleans_up(on, outcome):
+    assert run(on, "clean-up", "global").count(outcome) == 2
+
+
+@pytest.mark.parametrize(
     ("on", "ending", "complaint"),
     [("host", "late-mpi", "after MPI_FINALIZE"), ("sim", "late-cuda", "after CUDA was unloaded")],
 )

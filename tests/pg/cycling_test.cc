@@ -101,8 +101,11 @@ TEST_F(Anywhere, BackgroundTeardownGivesItsReportLater) {
 TEST_F(Simulated, BackgroundTeardownReturnsBeforeNcclDoesAndIsBounded) {
   START(2, {.sharing = Sharing::kAll, .max_background = 1});
   ASSERT_OK(registry_->Initialize({}));
+  ASSERT_OK_AND_ASSIGN(const SymmetricBuffer memory,
+                       registry_->AllocateSymmetric(Find(kData), 4096));
   sim::SetFaults("call=ncclCommDestroy,nth=1,action=hang");
   const std::shared_future<Report> first = registry_->DestroyInBackground();
+  EXPECT_TRUE(memory.stale());
   ASSERT_OK(registry_->Initialize({}));
   EXPECT_EQ(registry_->Inventory().Count("communicator", Report::kReleasing), 1);
   auto second = std::async([&] { return registry_->DestroyInBackground(); });

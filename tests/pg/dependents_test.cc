@@ -1,5 +1,6 @@
 // What hangs on groups, and the multicast budget.
 #include <atomic>
+#include <future>
 #include <random>
 
 #include "absl/strings/str_cat.h"
@@ -122,6 +123,74 @@ TEST_F(Anywhere, F9_ACallbackRunsOnceWhileItsGroupStillWorks) {
     EXPECT_CLEAN(registry_->Destroy());
     EXPECT_EQ(order, "newer older ");
   }
+}
+
+TEST_F(Anywhere, ACallbackCanFindItsGroupsAndCannotForceTheTeardown) {
+  START(2, {.sharing = Sharing::kAll});
+  ASSERT_OK(registry_->Initialize({.tp = 2}));
+  const Group tp = Find(kTensor);
+  ASSERT_OK(registry_->AttachCallback({tp}, [&] {
+    EXPECT_EQ(Find(kTensor), tp);
+    EXPECT_OK(registry_->Find(tp.members()));
+    for (const absl::Time until = absl::Now() + absl::Milliseconds(50); absl::Now() < until;) {
+      EXPECT_TRUE(Fails(registry_->Abort().error, {"inside a release callback"}));
+    }
+    return absl::OkStatus();
+  }));
+  EXPECT_CLEAN(registry_->Destroy());
+}
+
+TEST_F(Anywhere, ACallbackCanEndAnotherRegistry) {
+  START(2);
+  std::unique_ptr<Registry> inner = NewRegistry();
+  ASSERT_OK_AND_ASSIGN(const Group outer_pair, registry_->NewGroup({0, 1}));
+  ASSERT_OK_AND_ASSIGN(const Group inner_pair, inner->NewGroup({0, 1}));
+  ASSERT_OK(registry_->AttachCallback({outer_pair}, [&] {
+    inner.reset();
+    return absl::OkStatus();
+  }));
+  EXPECT_CLEAN(registry_->Destroy());
+  EXPECT_TRUE(inner_pair.stale());
+}
+
+TEST_F(Anywhere, GroupsOfOneNameAgreeOnReplayApartAndByTheirOwnDeadlines) {
+  START(2);
+  ASSERT_OK_AND_ASSIGN(const Group a, registry_->NewGroup({0, 1}));
+  ASSERT_OK_AND_ASSIGN(const Group b, registry_->NewGroup({0, 1}));
+  const auto agree = [&](const Group& group) {
+    EXPECT_EQ(group.AgreeOnReplay(group == a ? 1 : 2).value_or(0), group == a ? 1 : 2);
+  };
+  const int64_t rounds = registry_->traffic().rounds;
+  auto first = std::async([&] { agree(Rank() == 0 ? a : b); });
+  EXPECT_TRUE(Eventually([&] { return registry_->traffic().rounds > rounds; }));
+  agree(Rank() == 0 ? b : a);
+  first.get();
+
+  if (Rank() == 0) {
+    ASSERT_OK(a.SetCollectiveDeadline(absl::Milliseconds(1)));
+    auto alone = std::async([&] { return a.AgreeOnReplay(1).status(); });
+    EXPECT_EQ(alone.wait_for(std::chrono::seconds(15)), std::future_status::ready);
+    EXPECT_TRUE(Fails(alone.get(), {"rank 1 did not arrive"}));
+  }
+  Meet();
+}
+
+TEST_F(Simulated, RanksMayRegisterAWindowWithDifferentNumbersOfGroups) {
+  START(3, {.deadline = absl::Seconds(10)});
+  std::vector<Group> pairs;
+  for (const int end : {0, 2}) {
+    if (Rank() == 2 - end) continue;
+    ASSERT_OK_AND_ASSIGN(pairs.emplace_back(), registry_->NewGroup({1, end}));
+  }
+  ASSERT_OK_AND_ASSIGN(const Group world, registry_->Default());
+  ASSERT_OK_AND_ASSIGN(const SymmetricBuffer memory, registry_->AllocateSymmetric(world, 4096));
+  ASSERT_OK_AND_ASSIGN(const SymmetricBuffer::View view, memory.view());
+  EXPECT_TRUE(
+      Fails(registry_->RegisterWindow(pairs, Rank() == 2 ? nullptr : view.local, view.bytes),
+            {"rank 2", "null"}));
+  EXPECT_OK(registry_->RegisterWindow(pairs, view.local, view.bytes));
+  EXPECT_EQ(Held("window"), pairs.size());
+  EXPECT_CLEAN(registry_->Destroy());
 }
 
 TEST_F(Anywhere, TeardownCarriesOnPastACallbackThatFailsOrThrows) {

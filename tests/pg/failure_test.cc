@@ -1,9 +1,11 @@
 // Deadlines, agreement, abort and recovery.
 #include <atomic>
+#include <fstream>
 #include <future>
 #include <random>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "tests/pg/fixture.h"
 
@@ -52,6 +54,25 @@ TEST_F(OnNccl, F14_SettingsThatMustMatchAreCompared) {
   unsetenv("NCCL_DEBUG");
 }
 
+TEST_F(Simulated, F14_SettingsInNcclsFilesCountToo) {
+  const std::string path = absl::StrCat(testing::TempDir(), "/nccl.conf.", Rank());
+  std::ofstream(path) << "#NCCL_PROTO=LL" << Rank()
+                      << "\nNCCL_NVLS_ENABLE=0\nNCCL_ALGO=" << (Rank() == 0 ? "Tree" : "Ring")
+                      << "\nNCCL_BUFFSIZE=65536";
+  setenv("NCCL_CONF_FILE", path.c_str(), 1);
+  const absl::Cleanup restore = [] {
+    for (const char* name : {"NCCL_CONF_FILE", "NCCL_ALGO", "NCCL_BUFFSIZE"}) unsetenv(name);
+  };
+  START(2, {.sharing = Sharing::kAll});
+  EXPECT_TRUE(Fails(registry_->info().nvls, {"NCCL_NVLS_ENABLE=0"}));
+  EXPECT_TRUE(Fails(registry_->Initialize({}), {"NCCL_ALGO is Ring on rank 1 but Tree on rank 0"}));
+  EXPECT_CLEAN(registry_->Destroy());
+  if (Rank() == 1) setenv("NCCL_ALGO", "Tree", 1);
+  // As NCCL does on a rank that has made a communicator before its peers.
+  if (Rank() == 0) setenv("NCCL_BUFFSIZE", "65536", 1);
+  EXPECT_OK(registry_->Initialize({}));
+}
+
 TEST_F(Anywhere, RanksInDifferentCallsAreToldSoLongBeforeTheDeadline) {
   START(4, {.sharing = Sharing::kAll});
   EXPECT_TRUE(
@@ -84,6 +105,28 @@ TEST_F(Anywhere, ARankThatNeverJoinsIsNamedAndTheNextCallWorks) {
     EXPECT_TRUE(Sums(Find(kData)));
     EXPECT_CLEAN(registry_->Destroy());
     Meet();
+  }
+}
+
+// The news of its leaving passes only through ranks that come later, some after those behind them.
+TEST_F(Anywhere, ACallThatOneRankEnteredAndAbortedDoesNotFailTheNext) {
+  START(4, {.sharing = Sharing::kAll, .deadline = absl::Seconds(10)});
+  for (const bool replay : {false, true}) {
+    ASSERT_OK(registry_->Initialize({}));
+    if (Rank() == 3) {
+      const int64_t rounds = registry_->traffic().rounds;
+      auto waiting = std::async(
+          [&] { return replay ? Find(kData).AgreeOnReplay(99).status() : registry_->WarmUp(); });
+      EXPECT_TRUE(Eventually([&] { return registry_->traffic().rounds > rounds; }));
+      registry_->Abort();
+      EXPECT_FALSE(waiting.get().ok());
+    }
+    Meet();
+    registry_->Abort();
+    ASSERT_OK(registry_->Initialize({}));
+    ASSERT_OK_AND_ASSIGN(const std::optional<int64_t> size, Find(kData).AgreeOnReplay(Rank()));
+    EXPECT_EQ(size, 3);
+    EXPECT_CLEAN(registry_->Destroy());
   }
 }
 
@@ -238,6 +281,44 @@ TEST_F(Anywhere, APeersAbortTurnsDestroyIntoAnAbortAtOnce) {
   EXPECT_TRUE(Sums(Find(kData)));
 }
 
+TEST_F(Anywhere, ADefaultGroupThatOneRankAbortedIsMadeAgainByAll) {
+  START(3, {.sharing = Sharing::kAll, .deadline = absl::Seconds(10)});
+  ASSERT_OK_AND_ASSIGN(const Group old, registry_->Default());
+  Meet();
+  if (Rank() == 2) registry_->Abort();
+  ASSERT_OK(registry_->Initialize({}));
+  ASSERT_EQ(SumOverRanks(old.stale()), 3);
+  ASSERT_OK_AND_ASSIGN(const Group world, registry_->Default());
+  EXPECT_TRUE(Sums(world));
+}
+
+TEST_F(Anywhere, TheDefaultGroupOfSomeRanksIsNotTakenForThatOfAll) {
+  START(3, {.sharing = Sharing::kAll, .deadline = absl::Seconds(10)});
+  Group pair;
+  if (Rank() < 2) {
+    ASSERT_OK(registry_->Initialize({}, Members::Range(0, 2)));
+    ASSERT_OK_AND_ASSIGN(pair, registry_->Default());
+    EXPECT_CLEAN(registry_->Destroy());
+  }
+  ASSERT_OK(registry_->Initialize({}));
+  ASSERT_OK_AND_ASSIGN(const Group world, registry_->Default());
+  ASSERT_EQ(world.size(), 3);
+  EXPECT_TRUE(Sums(world));
+  EXPECT_TRUE(Rank() == 2 || Sums(pair));
+}
+
+TEST_F(Anywhere, CallsOverALayoutThatOneRankAbortedFailAtOnce) {
+  START(3, {.sharing = Sharing::kAll, .deadline = absl::Seconds(10), .lazy = true});
+  ASSERT_OK(registry_->Initialize({}));
+  Meet();
+  if (Rank() == 2) registry_->Abort();
+  for (const absl::Status& status :
+       {registry_->WarmUp(), registry_->Suspend(Registry::kReleaseCommunicators).status(),
+        registry_->Resume()}) {
+    EXPECT_TRUE(Fails(status, {"the live layout", "aborted) on rank 2"}));
+  }
+}
+
 TEST_F(Simulated, F18_SurvivorsShrinkAndOnlyEverAbortTheParent) {
   START(3);
   ASSERT_OK_AND_ASSIGN(const Group parent, registry_->NewGroup({0, 1, 2}, {.name = "parent"}));
@@ -351,6 +432,17 @@ TEST_F(OnNccl, TheWatchdogAbortsAnOverdueCollective) {
     EXPECT_FALSE(report.forced.ok());
     EXPECT_EQ(report.Count("communicator", Report::kAborted), 1);
   }
+}
+
+TEST_F(Simulated, ABackgroundTeardownTellsWhatTheWatchdogAborted) {
+  START(2);
+  ASSERT_OK_AND_ASSIGN(const Group pair, registry_->NewGroup({0, 1}, {.name = "pair"}));
+  Meet();
+  EXPECT_TRUE(sim::InjectAsyncError("pair"));
+  EXPECT_TRUE(Eventually([&] { return pair.stale(); }));
+  const Report report = registry_->DestroyInBackground().get();
+  EXPECT_TRUE(Fails(report.forced, {"\"pair\""}));
+  EXPECT_EQ(report.Count("communicator", Report::kAborted), 1);
 }
 
 TEST_F(OnNccl, AnOverdueBarrierLeavesNoKernelBehind) {

@@ -155,6 +155,7 @@ TEST_F(Anywhere, BadInputFailsOnEveryRankAndLosesNothing) {
   EXPECT_TRUE(Fails(registry_->Initialize({.tp = 3}), {"INVALID_ARGUMENT", "dense-size"}));
   EXPECT_TRUE(Fails(registry_->Initialize({.tp = Rank() == 2 ? 0 : 2}), {"rank 2", "tp"}));
   EXPECT_TRUE(Fails(registry_->Initialize({.world = 8}), {"world of 8", "there are 4"}));
+  EXPECT_TRUE(Fails(registry_->Initialize({}, Members::Range(-1, 5)), {"ranks of this registry"}));
   EXPECT_TRUE(Fails(registry_->NewGroup({Rank(), 9}), {"no rank 9"}));
   EXPECT_TRUE(Fails(registry_->NewGroup({Rank() ^ 1}), {"not among"}));
   EXPECT_TRUE(Fails(registry_->NewGroup({}), {"not among"}));
