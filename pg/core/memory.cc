@@ -4,6 +4,7 @@
 #include "pg/core/errors.h"
 #include "pg/core/lifecycle.h"
 #include "pg/core/nccl_communicator.h"
+#include "pg/core/process.h"
 #include "pg/core/slots.h"
 #include "pg/core/teardown.h"
 #include "pg/core/wire.h"
@@ -93,6 +94,7 @@ class StagingEntry : public Resource {
         pool_(std::make_shared<gpu::StagingPool>(core.gpu->device, capacity)) {}
 
   absl::Status Copy(void* destination, const void* source, size_t bytes, Stream stream) const {
+    if (ProcessIsExiting()) return TooLateForCuda();
     const std::shared_ptr<gpu::StagingPool> staging = pool();
     COHORT_RETURN_IF_ERROR(Usable());
     if (staging == nullptr) return StaleError("the staging pool is stale: it has been released");
@@ -196,6 +198,7 @@ absl::StatusOr<Resources> NewStaging(Core& core, size_t capacity, const Site& si
 absl::StatusOr<Stream> StreamOf(const GroupState& group) {
   Link& link = *group.link;
   if (link.spec.backend != Backend::kNccl) return NeedsNccl("a stream");
+  if (ProcessIsExiting()) return TooLateForCuda();
   const std::lock_guard lock(link.stream_mutex);
   const std::shared_ptr<Core> core = group.core.lock();
   const std::shared_ptr<const gpu::Device> device = link.device();

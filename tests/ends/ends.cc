@@ -20,6 +20,7 @@ namespace {
 
 std::unique_ptr<Registry> global_registry;
 std::shared_future<Report> background;
+Staging staging;
 const gpu::Driver* late_driver = nullptr;
 
 void Say(const std::string& line) { std::cout << line + "\n" << std::flush; }
@@ -105,7 +106,10 @@ void LookBack() {
 
 // A framework's own clean-up, registered before Cohort's and CUDA's and so run after them.
 void CleanUpLate() {
-  const bool used = Must(global_registry->Find(kTensor)).Barrier().ok();
+  const Group tp = Must(global_registry->Find(kTensor));
+  char byte = 0;
+  const bool used =
+      tp.Barrier().ok() || tp.stream().ok() || staging.Copy(&byte, &byte, 1, nullptr).ok();
   const Report report = global_registry->Destroy();
   Say(absl::StrCat("late|", used, "|", report.clean(), "|", report.error.message()));
   MPI_Finalize();
@@ -122,6 +126,7 @@ int Main(const std::string& ending, const std::string& storage) {
                                                               : global_registry;
   // Where nothing should wait for the deadline, it is longer than the test's patience.
   Begin(registry, ending == "lose-peer" ? absl::Seconds(3) : absl::Minutes(10));
+  if (ending == "clean-up") staging = registry->NewStaging(64).value_or(Staging());
   if (ending == "return" || ending == "clean-up") return 0;
   if (ending == "fork" && Fork(*registry)) return 0;
   if (ending == "lose-peer") LosePeerUnderGraph(*registry);

@@ -170,7 +170,7 @@ TEST_F(Anywhere, GroupsOfOneNameAgreeOnReplayApartAndByTheirOwnDeadlines) {
     ASSERT_OK(a.SetCollectiveDeadline(absl::Milliseconds(1)));
     auto alone = std::async([&] { return a.AgreeOnReplay(1).status(); });
     EXPECT_EQ(alone.wait_for(std::chrono::seconds(15)), std::future_status::ready);
-    EXPECT_TRUE(Fails(alone.get(), {"rank 1 did not arrive"}));
+    EXPECT_TRUE(Fails(alone.get(), {"DEADLINE_EXCEEDED"}));
   }
   Meet();
 }
