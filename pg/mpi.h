@@ -12,7 +12,8 @@ namespace cohort {
 
 // A bootstrap over the ranks of `comm`. Registry::Create duplicates it, which is collective, and
 // then leaves it alone. If that times out, the next collective call on `comm` must be another
-// Create, which takes it up. Cohort never initializes or finalizes MPI.
+// Create, which takes it up, or MPI_Finalize, which then waits up to 2 s for it. Cohort never
+// initializes or finalizes MPI.
 //
 // Below MPI_THREAD_MULTIPLE, Cohort calls MPI only on the thread that called Cohort, so make
 // lifecycle calls and host collectives on a thread that may call MPI. Abort is safe on any thread.

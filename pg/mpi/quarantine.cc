@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
+#include "absl/time/clock.h"
 
 namespace cohort::internal {
 namespace {
 
 constexpr int kGoodbyeTag = 8;
+constexpr absl::Duration kFinalizeWait = absl::Seconds(2);
 
 struct Kept {
   std::mutex mutex;
@@ -22,6 +24,29 @@ struct Kept {
 Kept& kept() {
   static absl::NoDestructor<Kept> instance;
   return *instance;
+}
+
+// Open MPI's finalization crashes on a duplication that is half done, so this lets those end that
+// all ranks have joined. One that a rank never joins does not get that far.
+int FinishDuplications(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  const absl::Time until = absl::Now() + kFinalizeWait;
+  const std::lock_guard lock(kept().mutex);
+  for (const auto& [source, duplication] : kept().duplications) {
+    int done = 0;
+    while (MPI_Test(&duplication->request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
+           absl::Now() < until) {
+      absl::SleepFor(absl::Microseconds(100));
+    }
+  }
+  return MPI_SUCCESS;
+}
+
+// MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
+void FinishDuplicationsAtFinalize() {
+  int key = MPI_KEYVAL_INVALID;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, FinishDuplications, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+  MPI_Comm_free_keyval(&key);
 }
 
 }  // namespace
@@ -54,6 +79,8 @@ void FreeWhenAllHaveLeft(MPI_Comm comm) {
 }
 
 void KeepDuplication(MPI_Comm source, std::unique_ptr<Duplication> duplication) {
+  static std::once_flag once;
+  std::call_once(once, FinishDuplicationsAtFinalize);
   const std::lock_guard lock(kept().mutex);
   kept().duplications[source] = std::move(duplication);
 }

@@ -115,7 +115,22 @@ void CleanUpLate() {
   MPI_Finalize();
 }
 
+// With a deadline that no duplication of the communicator can meet.
+int FinalizeAfterCreateTimedOut(bool last_rank_stays_away) {
+  int rank = 0;
+  int size = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (!last_rank_stays_away || rank < size - 1) {
+    const auto registry =
+        Registry::Create(MpiBootstrap(MPI_COMM_WORLD), {.deadline = absl::Nanoseconds(1)});
+    Say(absl::StatusCodeToString(registry.status().code()));
+  }
+  return MPI_Finalize();
+}
+
 int Main(const std::string& ending, const std::string& storage) {
+  if (ending.starts_with("create-")) return FinalizeAfterCreateTimedOut(ending == "create-absent");
   std::atexit(LookBack);
   if (ending == "return") std::atexit([] { MPI_Finalize(); });
   if (ending == "clean-up") std::atexit(CleanUpLate);

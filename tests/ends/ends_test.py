@@ -61,6 +61,15 @@ def test_a_late_call_would_be_noticed(on, ending, complaint):
     assert complaint in job.stderr
 
 
+# Whether MPI_Finalize meets a half-made communicator is a race, so the first runs several times.
+@pytest.mark.parametrize(("ending", "runs"), [("create-late", 8), ("create-absent", 1)])
+def test_mpi_is_finalized_after_create_timed_out(ending, runs):
+    for _ in range(runs):
+        job = start("host", ending)
+        assert job.returncode == 0, job.stderr
+        assert "DEADLINE_EXCEEDED" in job.stdout
+
+
 @BOTH
 @pytest.mark.parametrize("storage", ["local", "static"])
 def test_a_forked_child_exits_and_the_groups_work_on(on, storage):
