@@ -37,9 +37,16 @@ cc_library(
     hdrs = ["nccl.h"],
     deps = [
         ":library",
+        ":nccl_version",
         ":status_macros",
         "@cohort_deps//:nvidia_headers",
     ],
+)
+
+cc_library(
+    name = "nccl_version",
+    hdrs = ["nccl_version.h"],
+    deps = ["@cohort_deps//:absl"],
 )
 
 cc_library(

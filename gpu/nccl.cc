@@ -72,8 +72,4 @@ absl::Status Nccl::Error(ncclResult_t result, const char* function) const {
   return absl::Status(StatusCodeOf(result), message);
 }
 
-std::string NcclVersionText(int version) {
-  return absl::StrCat(version / 10000, ".", version / 100 % 100, ".", version % 100);
-}
-
 }  // namespace cohort::gpu

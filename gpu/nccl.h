@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "gpu/nccl_version.h"
 #include "gpu/status_macros.h"
 
 // Every NCCL function that Cohort, its tools and its tests call, and that nccl.h has had
@@ -25,12 +26,6 @@
 #define COHORT_NCCL(nccl, function, ...) (nccl).Check((nccl).function(__VA_ARGS__), #function)
 
 namespace cohort::gpu {
-
-// Versions at which NCCL changed, in ncclGetVersion's numbering.
-inline constexpr int kNcclOldestSupported = 22703;
-inline constexpr int kNcclSuspend = 22907;
-inline constexpr int kNcclNoCache = 22907;
-inline constexpr int kNcclNvlsHostMode = 23200;
 
 // The layout of NCCL 2.32's ncclConfig_t, whichever header Cohort was built with. Older libraries
 // cut it to their own size, so a field they lack is ignored without a word.
@@ -84,8 +79,5 @@ struct Nccl {
   ncclResult_t (*ncclCommResume)(ncclComm_t) = nullptr;
   ncclResult_t (*ncclCommMemStats)(ncclComm_t, MemoryStat, uint64_t* value) = nullptr;
 };
-
-// "2.28.9" for 22809.
-std::string NcclVersionText(int version);
 
 }  // namespace cohort::gpu

@@ -29,7 +29,7 @@ NcclEnvironment NcclEnvironment::Read() {
     for (std::string line; std::getline(file, line);) {
       const size_t equals = line.find('=');
       if (equals == std::string::npos || !line.starts_with("NCCL_")) continue;
-      environment.in_files_.emplace(line.substr(0, equals), line.substr(equals + 1));
+      environment.in_files_.emplace(line.substr(0, equals), Line{line.substr(equals + 1), path});
     }
   }
   return environment;
@@ -38,7 +38,13 @@ NcclEnvironment NcclEnvironment::Read() {
 std::optional<std::string> NcclEnvironment::Get(const char* name) const {
   if (const char* value = std::getenv(name)) return value;
   const auto entry = in_files_.find(name);
-  return entry == in_files_.end() ? std::nullopt : std::optional(entry->second);
+  return entry == in_files_.end() ? std::nullopt : std::optional(entry->second.value);
+}
+
+std::optional<std::string> NcclEnvironment::FileOf(const char* name) const {
+  const auto entry = in_files_.find(name);
+  if (entry == in_files_.end() || std::getenv(name) != nullptr) return std::nullopt;
+  return entry->second.file;
 }
 
 }  // namespace cohort::gpu

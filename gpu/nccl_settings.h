@@ -16,9 +16,16 @@ class NcclEnvironment {
 
   // From the environment as it is now, or else from the first line of the files that sets it.
   std::optional<std::string> Get(const char* name) const;
+  // The file from which Get takes the variable, if it takes it from one.
+  std::optional<std::string> FileOf(const char* name) const;
 
  private:
-  std::map<std::string, std::string> in_files_;
+  struct Line {
+    std::string value;
+    std::string file;
+  };
+
+  std::map<std::string, Line> in_files_;
 };
 
 // NCCL compares none of these, and ranks that differ in one may hang or corrupt data.

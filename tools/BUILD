@@ -72,6 +72,7 @@ unity_library(
     srcs = glob(["plan/*"]),
     deps = [
         ":cli",
+        "//gpu:nccl_version",
         "//gpu:status_macros",
         "//nvls:budget",
         "//topology:plan",

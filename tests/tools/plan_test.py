@@ -135,6 +135,7 @@ def test_warns(flags, warning):
         ("--world=8 --num-layers 32", "whole training command in --config"),
         ("--world=8 --shareing=all", "did you mean --sharing?"),
         ("--world=8 --nccl_version=new", "2.28.9"),
+        ("--world=8 --nccl_version=2.26", "2.27.3 or later"),
         ("--nodes=2097152 --gpus_per_node=1024", "world-limit"),
         ("--world=8 --json --report=-", "standard output"),
         ("--world=8 --report=same --html=same", "--report and --html"),

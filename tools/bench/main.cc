@@ -232,6 +232,7 @@ int Main(int argc, char** argv) {
   const bool needs_gpu = lifecycle || wants("collectives") || wants("overlap");
   const absl::StatusOr<Rig> rig = needs_gpu ? Rig::Open(options, *layout, (*job)->device())
                                             : absl::StatusOr<Rig>(absl::CancelledError());
+  if (absl::IsInvalidArgument(rig.status())) return refuse(rig.status());
   if (rig.ok()) publisher.Describe(DescribeRig(*rig));
   if (wants("planning") && first_rank) publisher.Publish(MeasurePlanning());
   if (rig.ok()) {

@@ -59,8 +59,11 @@ absl::Status OpenDevice(Rig& rig, std::optional<int> chosen, int local_rank, int
   COHORT_ASSIGN_OR_RETURN(rig.nccl, gpu::Nccl::Load());
   int devices = 0;
   COHORT_RETURN_IF_ERROR(COHORT_CU(*driver, cuDeviceGetCount, &devices));
-  if (devices == 0 || (!chosen && local_size > devices)) {
-    return absl::FailedPreconditionError(absl::StrCat(
+  if (devices == 0) {
+    return absl::FailedPreconditionError("the driver shows no GPU; check CUDA_VISIBLE_DEVICES");
+  }
+  if (!chosen && local_size > devices) {
+    return absl::InvalidArgumentError(absl::StrCat(
         local_size, " ranks have ", devices, " GPUs; start fewer ranks, or pass --share_gpu"));
   }
   rig.ranks_per_device = (local_size + devices - 1) / devices;

@@ -5,7 +5,6 @@
 
 #include <dlfcn.h>
 #include <mpi.h>
-#include <pwd.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -14,7 +13,6 @@
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
-#include <fstream>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -56,15 +54,6 @@ std::string Environment(const char* name) {
 std::string RealPath(const std::string& path) {
   char real[PATH_MAX];
   return realpath(path.c_str(), real) != nullptr ? real : path;
-}
-
-// The files from which NCCL takes the variables that the environment lacks; the first wins.
-std::vector<std::string> NcclFiles() {
-  std::string own = Environment("NCCL_CONF_FILE");
-  if (const passwd* user = own.empty() ? getpwuid(getuid()) : nullptr) {
-    own = absl::StrCat(user->pw_dir, "/.nccl.conf");
-  }
-  return {own, "/etc/nccl.conf"};
 }
 
 // One rank's part. Run is for the main thread, and the stages for its worker.
@@ -168,18 +157,11 @@ class Examiner {
     std::set<std::string> names(std::begin(kOtherSettings), std::end(kOtherSettings));
     names.insert(std::begin(gpu::kSharedSettings), std::end(gpu::kSharedSettings));
     for (const auto& setting : gpu::kOverridingSettings) names.insert(setting.name);
+    const gpu::NcclEnvironment environment = gpu::NcclEnvironment::Read();
     Facts values;
     for (const std::string& name : names) {
-      if (const char* value = std::getenv(name.c_str())) values[name] = value;
-    }
-    for (const std::string& path : NcclFiles()) {
-      std::ifstream file(path);
-      for (std::string line; std::getline(file, line);) {
-        const size_t equals = line.find('=');
-        const std::string name = line.substr(0, equals);
-        if (equals == line.npos || !names.contains(name)) continue;
-        if (values.emplace(name, line.substr(equals + 1)).second) Note("source." + name, path);
-      }
+      if (const auto value = environment.Get(name.c_str())) values[name] = *value;
+      if (const auto file = environment.FileOf(name.c_str())) Note("source." + name, *file);
     }
     if (values.contains("NCCL_COMM_ID")) values["NCCL_COMM_ID"] = "set";  // It is an address.
     for (const auto& [name, value] : values) Note(kSetting + name, value);

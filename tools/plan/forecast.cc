@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "gpu/nccl_version.h"
 #include "topology/domain.h"
 #include "topology/plan.h"
 
@@ -26,7 +27,7 @@ constexpr int kCreditMib = 2;
 constexpr int kDataMibPerMember = 32;
 
 // The first NCCL that can make one communicator without NVLS and the next with it.
-constexpr int kSelectiveNvls = 22907;
+constexpr int kSelectiveNvls = gpu::kNcclNoCache;
 
 KindForecast Survey(const Layout& layout, const std::string& name, const Machine& machine) {
   KindForecast kind = {.name = name, .label = layout.OptionsOf(name).name};

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "gpu/nccl_version.h"
 #include "gpu/status_macros.h"
 #include "tools/cli.h"
 #include "tools/layout_flags.h"
@@ -54,7 +55,9 @@ absl::Status ParseNcclVersion(std::string_view text, int& code) {
   }
   // Without a patch level, take a late one: the rules change within some series.
   code = static_cast<int>(20000 + minor * 100 + (parts.size() == 3 ? patch : 9));
-  return absl::OkStatus();
+  if (code >= gpu::kNcclOldestSupported) return absl::OkStatus();
+  return Usage(internal::Quoted(text), " is too old for Cohort; plan for ",
+               gpu::NcclVersionText(gpu::kNcclOldestSupported), " or later");
 }
 
 void AddFlags(CommandLine& cli, Request& request) {

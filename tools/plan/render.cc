@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "gpu/nccl_version.h"
 #include "tools/cli.h"
 #include "tools/output.h"
 #include "tools/plan/page.h"
@@ -25,10 +26,6 @@ using Table = std::vector<std::vector<std::string>>;  // The first row is the he
 
 std::string Counted(int count, std::string_view noun) {
   return StrCat(count, " ", noun, count == 1 ? "" : "s");
-}
-
-std::string NcclVersion(int code) {
-  return StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
 }
 
 std::string Headline(const Layout& layout, const Forecast& forecast) {
@@ -97,7 +94,8 @@ Table CostTable(const Forecast& forecast) {
       {"communicators a rank", StrCat(forecast.communicators),
        StrCat("for ", Counted(forecast.groups, "group"), " of several members")},
       {"multicast slots a domain", StrCat(forecast.slots, " of ", machine.slots),
-       StrCat("NCCL ", NcclVersion(machine.nccl_version), takers.empty() ? "" : ": ", takers)},
+       StrCat("NCCL ", gpu::NcclVersionText(machine.nccl_version), takers.empty() ? "" : ": ",
+              takers)},
       {"GPU memory a rank",
        StrCat(forecast.gpu_memory_mib,
               machine.memory_budget_mib ? StrCat(" of ", *machine.memory_budget_mib) : "", " MiB"),
@@ -273,7 +271,7 @@ std::string ForecastJson(const Layout& layout, const Forecast& forecast, int ran
       {"gpus_per_domain", StrCat(machine.gpus_per_domain)},
       {"domains", StrCat(forecast.domains)},
       {"domains_examined", StrCat(forecast.domains_examined)},
-      {"nccl_version", QuoteJson(NcclVersion(machine.nccl_version))},
+      {"nccl_version", QuoteJson(gpu::NcclVersionText(machine.nccl_version))},
       {"sharing", QuoteJson(internal::SharingName(forecast.sharing))},
       {"communicators", StrCat(forecast.communicators)},
       {"slots", StrCat(forecast.slots)},

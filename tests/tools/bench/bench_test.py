@@ -126,6 +126,12 @@ def test_bad_usage(flags, why):
     assert why in result.stderr
 
 
+def test_more_ranks_than_gpus():
+    result = launch("sim", 2, BENCH, env={"SIM_GPUS": "1"})
+    assert result.returncode == 2
+    assert "--share_gpu" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("flag", "why"), [("--sections=cycles", "disagree on sections"), ("--nonsense", "--nonsense")]
 )
