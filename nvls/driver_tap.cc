@@ -41,6 +41,23 @@ void* OpenCupti(std::string& problem) {
   return nullptr;
 }
 
+// Empty if there is a driver that suits this CUPTI. Without one, any call into CUPTI 13.2 overflows
+// the stack.
+std::string DriverProblem(void* cupti) {
+  void* driver = dlopen("libcuda.so.1", kOpenFlags);
+  const auto get_version = reinterpret_cast<decltype(&cuDriverGetVersion)>(
+      driver != nullptr ? dlsym(driver, "cuDriverGetVersion") : nullptr);
+  int version = 0;
+  if (get_version == nullptr || get_version(&version) != CUDA_SUCCESS) {
+    return "CUPTI has no driver to watch (libcuda.so.1 is missing or a stub); it needs a GPU";
+  }
+  const int major = dlopen("libcupti.so.13", kOpenFlags | RTLD_NOLOAD) == cupti ? 13 : 12;
+  if (version / 1000 >= major) return "";
+  return "CUPTI " + std::to_string(major) + " cannot watch a driver for CUDA " +
+         std::to_string(version / 1000) +
+         "; update the driver, or set COHORT_CUPTI to an older CUPTI";
+}
+
 std::string Refusal(const char* function, CUptiResult result) {
   const std::string call = std::string(function) + " gave error " + std::to_string(result);
   if (result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) {
@@ -63,10 +80,10 @@ class DriverTap::Subscription {
   }
 
   // The reason if it fails.
-  std::string Join(DriverTap* tap) {
+  std::string Join(DriverTap* tap, bool injected) {
     const std::lock_guard setup(setup_mutex_);
     if (taps_.empty()) {
-      if (std::string problem = Subscribe(); !problem.empty()) return problem;
+      if (std::string problem = Subscribe(injected); !problem.empty()) return problem;
     }
     const std::lock_guard lock(mutex_);
     taps_.push_back(tap);
@@ -88,7 +105,7 @@ class DriverTap::Subscription {
   }
 
  private:
-  std::string Subscribe() {
+  std::string Subscribe(bool injected) {
     std::string problem;
     void* library = OpenCupti(problem);
     if (library == nullptr) return problem;
@@ -100,6 +117,8 @@ class DriverTap::Subscription {
     if (subscribe == nullptr || enable == nullptr || unsubscribe_ == nullptr) {
       return "the library loaded as CUPTI lacks its functions; check COHORT_CUPTI";
     }
+    if (!injected) problem = DriverProblem(library);
+    if (!problem.empty()) return problem;
     CUptiResult result = subscribe(&subscriber_, &Callback, this);
     if (result != CUPTI_SUCCESS) return Refusal("cuptiSubscribe", result);
     for (const uint32_t call : DriverTally::Calls()) {
@@ -151,8 +170,8 @@ class DriverTap::Subscription {
   std::vector<DriverTap*> taps_;  // Changed under both.
 };
 
-DriverTap::DriverTap(Listener listener) : listener_(std::move(listener)) {
-  problem_ = Subscription::Get().Join(this);
+DriverTap::DriverTap(Listener listener, bool injected) : listener_(std::move(listener)) {
+  problem_ = Subscription::Get().Join(this, injected);
 }
 
 DriverTap::~DriverTap() {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <utility>
 
 #include "nvls/driver_tally.h"
 
@@ -15,7 +16,9 @@ class DriverTap {
   // Runs inside a driver call that changed the counts, one at a time. It must not call the driver.
   using Listener = std::function<void(const DriverCounts&)>;
 
-  explicit DriverTap(Listener listener = nullptr);
+  DriverTap() : DriverTap(nullptr, false) {}
+  // For a library that the driver has injected while it starts, and that must not call it.
+  explicit DriverTap(Listener listener) : DriverTap(std::move(listener), true) {}
   ~DriverTap();
   DriverTap(const DriverTap&) = delete;
   DriverTap& operator=(const DriverTap&) = delete;
@@ -26,6 +29,8 @@ class DriverTap {
 
  private:
   class Subscription;
+
+  DriverTap(Listener listener, bool injected);
 
   const Listener listener_;
   DriverTally tally_;

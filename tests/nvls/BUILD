@@ -7,6 +7,7 @@ cc_test(
         "growth_test.cc",
         "witness_test.cc",
     ],
+    data = [":libodd_driver.so"],
     deps = [
         "//nvls:driver_tap",
         "//nvls:growth",
@@ -14,6 +15,14 @@ cc_test(
         "//nvls:witness",
         "//tests/support:main",
     ],
+)
+
+cc_binary(
+    name = "libodd_driver.so",
+    testonly = True,
+    srcs = ["odd_driver.cc"],
+    linkopts = ["-Wl,-soname,libcuda.so.1"],
+    linkshared = True,
 )
 
 mpi_binary(

@@ -3,6 +3,7 @@
 #include "nvls/witness.h"
 
 #include <cupti.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -28,6 +29,19 @@ TEST(Witness, WhatItCannotSeeIsUnavailableAndNotZero) {
     EXPECT_TRUE(Fails(snapshot[Resource::kBindingsFreed], {"UNAVAILABLE"}));
     EXPECT_TRUE(Fails(snapshot[Resource::kGpuMemoryBytes], {"no GPU"}));
     EXPECT_OK(snapshot[Resource::kDescriptors]);
+  }
+}
+
+TEST(Witness, CallsCuptiOnlyIfThereIsADriverThatSuitsIt) {
+  constexpr const char* kPath = "tests/nvls/libodd_driver.so";
+  void* library = dlopen(kPath, RTLD_NOW);
+  ASSERT_NE(library, nullptr) << dlerror();
+  setenv("COHORT_CUPTI", kPath, 1);
+  for (const auto& [version, why] : {std::pair(0, "no driver to watch"),
+                                     {11080, "a driver for CUDA 11"},
+                                     {13000, "cuptiSubscribe gave error 999"}}) {
+    *static_cast<int*>(dlsym(library, "driver_version")) = version;
+    EXPECT_TRUE(Fails(Witness().Take()[Resource::kMulticastBindings], {"UNAVAILABLE", why}));
   }
 }
 
