@@ -16,6 +16,9 @@ export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
 export PATH=${COHORT_TOOLCHAIN:+$COHORT_TOOLCHAIN/bin:}$PATH
 # Abseil's headers poison parts of a Cord that its uninstrumented library then reads.
 export ASAN_OPTIONS="allow_user_poisoning=0:${ASAN_OPTIONS:-}"
+# GCC 12's runtime misreads a thread-local block that happens to start 16 bytes into a page, and the
+# leak check then crashes (google/sanitizers#1322). Such blocks are still scanned, as the loader's.
+export ASAN_OPTIONS="intercept_tls_get_addr=0:$ASAN_OPTIONS"
 export LSAN_OPTIONS="suppressions='$PWD/tests/support/lsan.supp':print_suppressions=0:${LSAN_OPTIONS:-}"
 export TSAN_OPTIONS="suppressions='$PWD/tests/support/tsan.supp':${TSAN_OPTIONS:-}"
 export UBSAN_OPTIONS="print_stacktrace=1:${UBSAN_OPTIONS:-}"
