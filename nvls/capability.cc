@@ -5,7 +5,6 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
-#include "gpu/nccl_settings.h"
 #include "nvls/holdings.h"
 
 namespace cohort::nvls {
@@ -15,9 +14,8 @@ constexpr int kOldestMulticastDriver = 12010;
 // With this much free, a call that binds memory which already exists was not short of memory.
 constexpr size_t kAmpleBytes = 64 << 20;
 
-// Whether NCCL reads the variable as the number zero.
-bool IsZero(const char* variable) {
-  const std::string text = gpu::NcclEnvironment::Read().Get(variable).value_or("");
+// Whether NCCL reads the text as the number zero.
+bool IsZero(const std::string& text) {
   char* end = nullptr;
   return std::strtoll(text.c_str(), &end, 0) == 0 && end != text.c_str();
 }
@@ -95,9 +93,9 @@ absl::Status MulticastSupport(const gpu::Device& device) {
       "Fabric Manager running and MIG off"));
 }
 
-absl::Status NvlsSupport(const gpu::Device& device) {
+absl::Status NvlsSupport(const gpu::Device& device, const gpu::NcclEnvironment& environment) {
   COHORT_RETURN_IF_ERROR(MulticastSupport(device));
-  if (IsZero("NCCL_NVLS_ENABLE")) {
+  if (IsZero(environment.Get("NCCL_NVLS_ENABLE").value_or(""))) {
     return absl::FailedPreconditionError("NCCL_NVLS_ENABLE=0 turns NVLS off; unset it to use NVLS");
   }
   return absl::OkStatus();

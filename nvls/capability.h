@@ -4,6 +4,7 @@
 #include <string>
 
 #include "gpu/device.h"
+#include "gpu/nccl_settings.h"
 
 namespace cohort::nvls {
 
@@ -11,7 +12,7 @@ namespace cohort::nvls {
 absl::Status MulticastSupport(const gpu::Device& device);
 
 // OK if NCCL will use NVLS on the device: MulticastSupport, and no setting turns it off.
-absl::Status NvlsSupport(const gpu::Device& device);
+absl::Status NvlsSupport(const gpu::Device& device, const gpu::NcclEnvironment& environment);
 
 // Why a multicast object could not be bound.
 enum class BindFailure { kNone, kSlotsExhausted, kFabricNotReady, kOutOfMemory, kUnknown };

@@ -115,7 +115,8 @@ struct OpenedGpu {
   absl::Status nvls;
 };
 
-absl::Status OpenGpu(int ordinal, const std::vector<Stream>& streams, OpenedGpu& opened) {
+absl::Status OpenGpu(int ordinal, const std::vector<Stream>& streams,
+                     const gpu::NcclEnvironment& environment, OpenedGpu& opened) {
   COHORT_ASSIGN_OR_RETURN(opened.gpu, Gpu::Open(ordinal, streams));
   const gpu::Device& device = *opened.gpu->device;
   char name[128] = {};
@@ -125,7 +126,7 @@ absl::Status OpenGpu(int ordinal, const std::vector<Stream>& streams, OpenedGpu&
   COHORT_RETURN_IF_ERROR(COHORT_CU(device.driver(), cuDeviceGetUuid, &uuid, device.handle()));
   opened.name = name;
   opened.uuid.assign(uuid.bytes, sizeof uuid.bytes);
-  opened.nvls = nvls::NvlsSupport(device);
+  opened.nvls = nvls::NvlsSupport(device, environment);
   return absl::OkStatus();
 }
 
@@ -161,9 +162,10 @@ absl::Status ChooseDevice(Session& session, Meeting& meeting, const Members& nod
                                                    " GPU(s) are visible; choose one of them"));
   }
   const auto opened = std::make_shared<OpenedGpu>();
-  COHORT_RETURN_IF_ERROR(
-      session.Run("opening the GPU", [ordinal, opened, streams = core.options.streams] {
-        return OpenGpu(ordinal, streams, *opened);
+  COHORT_RETURN_IF_ERROR(session.Run(
+      "opening the GPU",
+      [ordinal, opened, streams = core.options.streams, environment = core.nccl_environment] {
+        return OpenGpu(ordinal, streams, environment, *opened);
       }));
   core.gpu = opened->gpu;
   core.info.device = ordinal;

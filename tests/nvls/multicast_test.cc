@@ -314,7 +314,7 @@ TEST_F(Symmetric, MembersOnOtherHostsShareOverTheFabricOrAreRefused) {
 
 // The test for NVSwitch hardware.
 TEST_F(Multicast, BindingsAreMadeAndFreed) {
-  absl::Status support = NvlsSupport(*device_);
+  absl::Status support = NvlsSupport(*device_, gpu::NcclEnvironment::Read());
   if (support.ok() && devices_ < Size()) support = absl::UnavailableError("ranks share a GPU");
   support = world_.Exchange(support.ok() ? absl::StatusOr<std::string>("") : support).status();
   if (!support.ok()) GTEST_SKIP() << "no multicast binding was checked: " << support.message();
@@ -497,9 +497,9 @@ TEST_F(SimulatedProbe, OutOfMemoryIsBelievedWhenMemoryIsShort) {
 }
 
 TEST_F(SimulatedProbe, ASettingCanTurnNvlsOff) {
-  EXPECT_OK(NvlsSupport(*device_));
+  EXPECT_OK(NvlsSupport(*device_, gpu::NcclEnvironment::Read()));
   setenv("NCCL_NVLS_ENABLE", "0", 1);
-  EXPECT_TRUE(Fails(NvlsSupport(*device_), {"NCCL_NVLS_ENABLE=0"}));
+  EXPECT_TRUE(Fails(NvlsSupport(*device_, gpu::NcclEnvironment::Read()), {"NCCL_NVLS_ENABLE=0"}));
   EXPECT_OK(MulticastSupport(*device_));
   unsetenv("NCCL_NVLS_ENABLE");
 }

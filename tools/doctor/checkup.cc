@@ -116,9 +116,10 @@ class Examiner {
   void Survey() {
     Doing("reading its settings");
     SurveyProcess();
-    SurveySettings();
+    const gpu::NcclEnvironment environment = gpu::NcclEnvironment::Read();
+    SurveySettings(environment);
     SurveyLimits();
-    SurveyGpu();
+    SurveyGpu(environment);
     Doing("loading CUPTI");
     const nvls::Snapshot held = nvls::Witness().Take();
     if (device_ && Passed("cupti.error", held[nvls::Resource::kMulticastObjects].status())) {
@@ -153,11 +154,10 @@ class Examiner {
     }
   }
 
-  void SurveySettings() {
+  void SurveySettings(const gpu::NcclEnvironment& environment) {
     std::set<std::string> names(std::begin(kOtherSettings), std::end(kOtherSettings));
     names.insert(std::begin(gpu::kSharedSettings), std::end(gpu::kSharedSettings));
     for (const auto& setting : gpu::kOverridingSettings) names.insert(setting.name);
-    const gpu::NcclEnvironment environment = gpu::NcclEnvironment::Read();
     Facts values;
     for (const std::string& name : names) {
       if (const auto value = environment.Get(name.c_str())) values[name] = *value;
@@ -174,7 +174,7 @@ class Examiner {
     Note("descriptors.hard_limit", limit.rlim_max);
   }
 
-  void SurveyGpu() {
+  void SurveyGpu(const gpu::NcclEnvironment& environment) {
     Doing("loading NCCL");
     const absl::StatusOr<const gpu::Nccl*> nccl = gpu::Nccl::Load();
     if (nccl.ok()) {
@@ -202,7 +202,9 @@ class Examiner {
     char name[128] = {};
     driver.cuDeviceGetName(name, sizeof name - 1, device_->handle());
     Note("gpu.name", name);
-    if (Passed("multicast.off", nvls::NvlsSupport(*device_))) Note("multicast", "supported");
+    if (Passed("multicast.off", nvls::NvlsSupport(*device_, environment))) {
+      Note("multicast", "supported");
+    }
   }
 
   void NoteLeft(const std::string& name, const nvls::Witness& witness) {
