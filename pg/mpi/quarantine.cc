@@ -7,6 +7,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/time/clock.h"
+#include "pg/core/job.h"
 
 namespace cohort::internal {
 namespace {
@@ -30,12 +31,13 @@ Kept& kept() {
 // all ranks have joined. One that a rank never joins does not get that far.
 int FinishDuplications(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
   const absl::Time until = absl::Now() + kFinalizeWait;
+  Backoff backoff;
   const std::lock_guard lock(kept().mutex);
   for (const auto& [source, duplication] : kept().duplications) {
     int done = 0;
     while (MPI_Test(&duplication->request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
            absl::Now() < until) {
-      absl::SleepFor(absl::Microseconds(100));
+      backoff.Pause();
     }
   }
   return MPI_SUCCESS;
