@@ -1,5 +1,6 @@
 // The bootstrap's cost and its roll call at sizes that no mpirun on one machine reaches: each rank
 // is a thread, and its messages go through memory. The communicators are empty shells.
+#include <atomic>
 #include <deque>
 #include <iostream>
 #include <mutex>
@@ -114,6 +115,20 @@ TEST(Scale, ARollCallNamesTheAbsentAndNotThoseBelowThem) {
   OnEachRank(40, absl::Seconds(3), [&](Registry& registry) {
     if (absent.Contains(registry.info().rank)) return;
     EXPECT_EQ(AbsentRanks(registry.RollCall()).ToString(), "0-1, 17, 39");
+  });
+}
+
+TEST(Scale, ARankThatIsLateForTheRollFindsAllOthersLost) {
+  std::atomic<int> called = 0;
+  const auto await = [&, until = absl::Now() + absl::Minutes(1)](int ranks) {
+    while (called < ranks && absl::Now() < until) absl::SleepFor(absl::Milliseconds(10));
+  };
+  OnEachRank(4, absl::Seconds(2), [&](Registry& registry) {
+    const bool late = registry.info().rank == 3;
+    if (late) await(3);
+    EXPECT_EQ(AbsentRanks(registry.RollCall()).ToString(), late ? "0-2" : "3");
+    ++called;
+    await(4);
   });
 }
 

@@ -294,4 +294,5 @@ def test_the_launcher_ends_at_a_signal_that_kills_a_rank_as_it_starts(tmp_path):
 def test_a_start_up_that_times_out_does_not_end_in_mpi_finalize():
     done = stress("host", 2, "--deadline=1ns")
     assert done.returncode == 3, done.stderr
+    assert "MPI_ABORT" in done.stderr
     assert "verdict: failed" in done.stdout

@@ -195,7 +195,8 @@ TEST_F(StoreTest, NeverReadsWhatACrashedLifetimeLeft) {
   }
   OnThreads(3, [&](int rank) {
     // Rank 0 fails once one child is ready, so it starts when it can welcome both.
-    while (rank == 0 && Keys().size() < 2) std::this_thread::yield();
+    const absl::Time until = In(30);
+    while (rank == 0 && Keys().size() < 2 && absl::Now() < until) std::this_thread::yield();
     EXPECT_FALSE(Make(rank, 3)->Connect(In(1)).ok());
   });
   ASSERT_TRUE(Keys().contains("cohort/welcome/1"));
