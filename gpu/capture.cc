@@ -2,12 +2,6 @@
 
 namespace cohort::gpu {
 
-absl::StatusOr<bool> IsCapturing(const Device& device, CUstream stream) {
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  COHORT_RETURN_IF_ERROR(COHORT_CU(device.driver(), cuStreamIsCapturing, stream, &status));
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
 absl::StatusOr<std::unique_ptr<CaptureProbe>> CaptureProbe::Create(
     const std::shared_ptr<const Device>& device) {
   COHORT_ASSIGN_OR_RETURN(Stream stream, MakeStream(device));

@@ -8,7 +8,11 @@
 
 namespace cohort::gpu {
 
-absl::StatusOr<bool> IsCapturing(const Device& device, CUstream stream);
+inline absl::StatusOr<bool> IsCapturing(const Device& device, CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  COHORT_RETURN_IF_ERROR(COHORT_CU(device.driver(), cuStreamIsCapturing, stream, &status));
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
 
 // Tells whether a capture that was once seen is still going on. CUDA can only be asked about a
 // stream, and the caller may have destroyed the one that was seen. So a stream of our own joins the

@@ -13,15 +13,6 @@ absl::StatusOr<std::shared_ptr<const Device>> Device::Open(int ordinal) {
 
 Device::~Device() { driver_.cuDevicePrimaryCtxRelease(handle_); }
 
-ScopedContext::ScopedContext(const Device& device) : device_(device) {
-  device.driver().cuCtxGetCurrent(&previous_);
-  if (previous_ != device.context()) device.driver().cuCtxSetCurrent(device.context());
-}
-
-ScopedContext::~ScopedContext() {
-  if (previous_ != device_.context()) device_.driver().cuCtxSetCurrent(previous_);
-}
-
 ScopedRelaxedCapture::ScopedRelaxedCapture(const Device& device) : device_(device) {
   device.driver().cuThreadExchangeStreamCaptureMode(&mode_);
 }

@@ -35,8 +35,13 @@ class Device {
 // Every CUDA and NCCL call needs one: without it NCCL would make a context on device 0.
 class ScopedContext {
  public:
-  explicit ScopedContext(const Device& device);
-  ~ScopedContext();
+  explicit ScopedContext(const Device& device) : device_(device) {
+    device.driver().cuCtxGetCurrent(&previous_);
+    if (previous_ != device.context()) device.driver().cuCtxSetCurrent(device.context());
+  }
+  ~ScopedContext() {
+    if (previous_ != device_.context()) device_.driver().cuCtxSetCurrent(previous_);
+  }
   ScopedContext(const ScopedContext&) = delete;
   ScopedContext& operator=(const ScopedContext&) = delete;
 

@@ -44,7 +44,7 @@ struct Driver {
   absl::Status Check(CUresult result, const char* function) const {
     return result == CUDA_SUCCESS ? absl::OkStatus() : Error(result, function);
   }
-  absl::Status Error(CUresult result, const char* function) const;
+  [[gnu::cold]] absl::Status Error(CUresult result, const char* function) const;
 
   std::string path;
   int version = 0;  // 13000 for CUDA 13.0.

@@ -65,7 +65,7 @@ struct Nccl {
     if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
     return Error(result, function);
   }
-  absl::Status Error(ncclResult_t result, const char* function) const;
+  [[gnu::cold]] absl::Status Error(ncclResult_t result, const char* function) const;
 
   std::string path;
   int version = 0;  // 22809 for 2.28.9.

@@ -21,6 +21,7 @@ unity_library(
     ],
     hdrs = [
         "errors.h",
+        "hot_path.h",
         "job.h",
         "operation.h",
         "wire.h",

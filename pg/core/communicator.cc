@@ -1,38 +1,51 @@
 #include "pg/core/communicator.h"
 
+#include <ctime>
+
 #include "pg/core/errors.h"
+#include "pg/core/hot_path.h"
 
 namespace cohort::internal {
+namespace {
+
+// absl::Now's clock, without the way through another library.
+int64_t UnixNanos() {
+  timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
+}  // namespace
 
 Communicator::Communicator(CommunicatorSpec spec)
     : Resource(Stage::kCommunicator, spec.borrowed ? "" : "communicator", spec.name, spec.site),
-      spec_(std::move(spec)),
-      history_(std::make_shared<History>(spec_.id, spec_.name, spec_.members)),
-      connected_(spec_.borrowed.has_value()) {}
+      history_(std::make_shared<History>(spec.id, spec.name, spec.members)),
+      connected_(spec.borrowed.has_value()),
+      spec_(std::move(spec)) {}
 
 absl::Status Communicator::Create(const std::vector<std::string>& ids) {
   const std::lock_guard lock(call_mutex_);
   // Nothing can free peers from MPI's creation, so this rank joins it whatever has happened.
   if (failed_ && spec_.backend != Backend::kHost) return failure();
-  const int64_t began = absl::GetCurrentTimeNanos();
+  const int64_t began = UnixNanos();
   const absl::Status status = DoCreate(ids);
-  making_nanos_ += absl::GetCurrentTimeNanos() - began;
+  making_nanos_ += UnixNanos() - began;
   return Reworded(absl::StrCat("making \"", name(), "\" of ranks ", spec_.members.ToString(), ": "),
                   status);
 }
 
-absl::Status Communicator::Run(const Operation& operation, int64_t deadline_nanos) {
+COHORT_HOT absl::Status Communicator::Run(const Operation& operation, int64_t deadline_nanos) {
   const std::lock_guard lock(call_mutex_);
   if (failed_) return failure();
   COHORT_RETURN_IF_ERROR(Ready());
-  const int64_t began = absl::GetCurrentTimeNanos();
+  const int64_t began = UnixNanos();
   deadline_nanos_.store(deadline_nanos, std::memory_order_relaxed);
   call_began_.store(began, std::memory_order_relaxed);
   absl::Status status = DoRun(operation);
   call_began_.store(0, std::memory_order_relaxed);
   if (failed_) return failure();
   if (status.ok() && !connected_) {
-    if (!used_.exchange(true)) making_nanos_ += absl::GetCurrentTimeNanos() - began;
+    if (!used_.exchange(true)) making_nanos_ += UnixNanos() - began;
     connected_ = operation.kind != Operation::kBatch;
   }
   return status;
@@ -61,7 +74,7 @@ void Communicator::Fail(const absl::Status& cause) {
   failed_ = true;
 }
 
-absl::Status Communicator::failure() const {
+COHORT_COLD absl::Status Communicator::failure() const {
   const std::lock_guard lock(failure_mutex_);
   return failure_;
 }
@@ -78,7 +91,7 @@ absl::Status Communicator::Gone() const {
 }
 
 std::optional<absl::Time> Communicator::call_began() const {
-  const int64_t nanos = call_began_.load(std::memory_order_relaxed);
+  const int64_t nanos = call_began_nanos();
   return nanos == 0 ? std::nullopt : std::optional(absl::FromUnixNanos(nanos));
 }
 

@@ -87,6 +87,7 @@ class Communicator : public Resource {
   absl::Status Gone() const;
   // When the operation that a thread is inside began.
   std::optional<absl::Time> call_began() const;
+  int64_t call_began_nanos() const { return call_began_.load(std::memory_order_relaxed); }
   // Of the latest operation.
   absl::Duration deadline() const;
   absl::Status Overdue() const;
@@ -96,19 +97,20 @@ class Communicator : public Resource {
   std::mutex call_mutex_;
 
  private:
-  const CommunicatorSpec spec_;
+  // What every operation touches comes first, beside the mutex.
   const std::shared_ptr<History> history_;
   std::atomic<int64_t> call_began_ = 0;
   std::atomic<int64_t> deadline_nanos_ = 0;
-  std::atomic<int64_t> making_nanos_ = 0;
+  std::atomic<bool> failed_ = false;
   std::atomic<bool> connected_ = false;
   std::atomic<bool> used_ = false;
-  std::atomic<int64_t> hurry_until_ = INT64_MAX;
   std::atomic<bool> exposed_ = false;
   std::atomic<bool> idle_ = false;
-  std::atomic<bool> failed_ = false;
+  std::atomic<int64_t> making_nanos_ = 0;
+  std::atomic<int64_t> hurry_until_ = INT64_MAX;
   mutable std::mutex failure_mutex_;
   absl::Status failure_;
+  const CommunicatorSpec spec_;
 };
 
 }  // namespace cohort::internal

@@ -11,6 +11,7 @@
 #include "pg/attachment.h"
 #include "pg/core/communicator.h"
 #include "pg/core/core.h"
+#include "pg/core/hot_path.h"
 #include "pg/core/meeting.h"
 #include "pg/group.h"
 #include "topology/layout.h"
@@ -105,8 +106,7 @@ class Group::State : public internal::Resource {
 
   // OK while the group takes work.
   absl::Status Awake() const {
-    if (!live() || link->sleep == internal::Link::Sleep::kAwake) return Usable();
-    return absl::FailedPreconditionError("group \"" + name() + "\" is asleep; call Resume");
+    return !live() || link->sleep == internal::Link::Sleep::kAwake ? Usable() : Asleep();
   }
 
   // Destroy leaves these alone.
@@ -121,6 +121,11 @@ class Group::State : public internal::Resource {
   int64_t namesake = 0;
   // Set on a default group while "all ranks" means others than its members.
   std::atomic<bool> displaced = false;
+
+ private:
+  COHORT_COLD absl::Status Asleep() const {
+    return absl::FailedPreconditionError("group \"" + name() + "\" is asleep; call Resume");
+  }
 };
 
 class Attachment::State {

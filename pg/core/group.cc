@@ -7,6 +7,7 @@
 #include "gpu/capture.h"
 #include "pg/core/creation.h"
 #include "pg/core/errors.h"
+#include "pg/core/hot_path.h"
 #include "pg/core/lifecycle.h"
 #include "pg/core/nccl_communicator.h"
 #include "pg/core/process.h"
@@ -18,10 +19,12 @@ namespace {
 using internal::Link;
 using internal::Operation;
 
+COHORT_COLD absl::Status EmptyHandle() {
+  return internal::StaleError("the group handle is empty; get one from a registry");
+}
+
 absl::Status Usable(const std::shared_ptr<internal::GroupState>& state) {
-  if (state == nullptr) {
-    return internal::StaleError("the group handle is empty; get one from a registry");
-  }
+  if (state == nullptr) return EmptyHandle();
   if (state->link->spec.backend == Backend::kNccl && internal::ProcessIsExiting()) {
     return internal::TooLateForCuda();
   }
@@ -40,7 +43,7 @@ absl::Status CopyAlone(const gpu::Device* device, void* to, const void* from, si
                    stream);
 }
 
-absl::Status RunAlone(const Link& link, const Operation& operation) {
+[[gnu::noinline]] absl::Status RunAlone(const Link& link, const Operation& operation) {
   const std::shared_ptr<const gpu::Device> device = link.device();
   if (device == nullptr && link.spec.backend == Backend::kNccl) {
     return internal::StaleError("the group is stale: it has been released; find it again");
@@ -79,25 +82,39 @@ absl::Status CheckNotCapturing(const internal::GroupState& group, Stream stream)
                    "\" would have to be made inside a graph capture; call WarmUp before it"));
 }
 
-absl::Status Run(const std::shared_ptr<internal::GroupState>& state, const Operation& operation) {
+COHORT_COLD absl::StatusOr<std::shared_ptr<internal::Communicator>> MadeForFirstUse(
+    const internal::GroupState& group, Stream stream) {
+  COHORT_RETURN_IF_ERROR(CheckNotCapturing(group, stream));
+  return internal::CommunicatorOf(group);
+}
+
+COHORT_COLD absl::Status Refused(const internal::GroupState& group, const Operation& operation,
+                                 const absl::Status& why) {
+  return internal::Reworded(absl::StrCat(NameOf(operation.kind), " on \"", group.name(), "\": "),
+                            why);
+}
+
+COHORT_COLD absl::Status Explained(const internal::GroupState& group, const absl::Status& failure) {
+  const std::shared_ptr<internal::Core> core = group.core.lock();
+  return core && internal::BindFailureOf(failure) ? internal::WithSlotHolders(*core, failure)
+                                                  : failure;
+}
+
+COHORT_HOT [[gnu::noinline]] absl::Status Run(const std::shared_ptr<internal::GroupState>& state,
+                                              const Operation& operation) {
   COHORT_RETURN_IF_ERROR(Usable(state));
   const Link& link = *state->link;
   if (const absl::Status bad = operation.Check(link.spec.rank, link.spec.members.size());
       !bad.ok()) {
-    return internal::Reworded(absl::StrCat(NameOf(operation.kind), " on \"", state->name(), "\": "),
-                              bad);
+    return Refused(*state, operation, bad);
   }
   if (link.alone()) return RunAlone(link, operation);
   std::shared_ptr<internal::Communicator> communicator = link.communicator();
   if (communicator == nullptr) {
-    COHORT_RETURN_IF_ERROR(CheckNotCapturing(*state, operation.stream));
-    COHORT_ASSIGN_OR_RETURN(communicator, internal::CommunicatorOf(*state));
+    COHORT_ASSIGN_OR_RETURN(communicator, MadeForFirstUse(*state, operation.stream));
   }
-  absl::Status status = communicator->Run(operation, state->deadline_nanos);
-  if (!status.ok() && internal::BindFailureOf(status)) {
-    if (const auto core = state->core.lock()) return internal::WithSlotHolders(*core, status);
-  }
-  return status;
+  const absl::Status status = communicator->Run(operation, state->deadline_nanos);
+  return status.ok() ? absl::OkStatus() : Explained(*state, status);
 }
 
 }  // namespace
@@ -120,8 +137,8 @@ int Group::previous() const { return state_ ? members()[(rank() + size() - 1) % 
 Backend Group::backend() const { return state_ ? state_->link->spec.backend : Backend::kAuto; }
 bool Group::nvls() const { return !stale() && state_->link->binds_multicast; }
 
-absl::Status Group::AllReduce(const void* in, void* out, size_t count, DataType type, ReduceOp op,
-                              Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::AllReduce(const void* in, void* out, size_t count,
+                                               DataType type, ReduceOp op, Stream stream) const {
   return Run(state_, {.kind = Operation::kAllReduce,
                       .in = in,
                       .out = out,
@@ -131,8 +148,8 @@ absl::Status Group::AllReduce(const void* in, void* out, size_t count, DataType 
                       .stream = stream});
 }
 
-absl::Status Group::AllGather(const void* in, void* out, size_t count, DataType type,
-                              Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::AllGather(const void* in, void* out, size_t count,
+                                               DataType type, Stream stream) const {
   return Run(state_, {.kind = Operation::kAllGather,
                       .in = in,
                       .out = out,
@@ -141,8 +158,9 @@ absl::Status Group::AllGather(const void* in, void* out, size_t count, DataType 
                       .stream = stream});
 }
 
-absl::Status Group::ReduceScatter(const void* in, void* out, size_t count, DataType type,
-                                  ReduceOp op, Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::ReduceScatter(const void* in, void* out, size_t count,
+                                                   DataType type, ReduceOp op,
+                                                   Stream stream) const {
   return Run(state_, {.kind = Operation::kReduceScatter,
                       .in = in,
                       .out = out,
@@ -152,8 +170,8 @@ absl::Status Group::ReduceScatter(const void* in, void* out, size_t count, DataT
                       .stream = stream});
 }
 
-absl::Status Group::Broadcast(void* buffer, size_t count, DataType type, int root,
-                              Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::Broadcast(void* buffer, size_t count, DataType type, int root,
+                                               Stream stream) const {
   return Run(state_, {.kind = Operation::kBroadcast,
                       .in = buffer,
                       .out = buffer,
@@ -163,8 +181,8 @@ absl::Status Group::Broadcast(void* buffer, size_t count, DataType type, int roo
                       .stream = stream});
 }
 
-absl::Status Group::Reduce(const void* in, void* out, size_t count, DataType type, ReduceOp op,
-                           int root, Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::Reduce(const void* in, void* out, size_t count, DataType type,
+                                            ReduceOp op, int root, Stream stream) const {
   return Run(state_, {.kind = Operation::kReduce,
                       .in = in,
                       .out = out,
@@ -175,8 +193,8 @@ absl::Status Group::Reduce(const void* in, void* out, size_t count, DataType typ
                       .stream = stream});
 }
 
-absl::Status Group::AllToAll(const void* in, void* out, size_t count, DataType type,
-                             Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::AllToAll(const void* in, void* out, size_t count,
+                                              DataType type, Stream stream) const {
   return Run(state_, {.kind = Operation::kAllToAll,
                       .in = in,
                       .out = out,
@@ -185,9 +203,9 @@ absl::Status Group::AllToAll(const void* in, void* out, size_t count, DataType t
                       .stream = stream});
 }
 
-absl::Status Group::AllToAll(const void* in, absl::Span<const size_t> in_counts, void* out,
-                             absl::Span<const size_t> out_counts, DataType type,
-                             Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::AllToAll(const void* in, absl::Span<const size_t> in_counts,
+                                              void* out, absl::Span<const size_t> out_counts,
+                                              DataType type, Stream stream) const {
   return Run(state_, {.kind = Operation::kAllToAll,
                       .in = in,
                       .out = out,
@@ -208,7 +226,8 @@ absl::Status Group::Receive(void* buffer, size_t count, DataType type, int peer,
   return Batch({{Transfer::kReceive, buffer, count, type, peer}}, stream);
 }
 
-absl::Status Group::Batch(absl::Span<const Transfer> transfers, Stream stream) const {
+COHORT_HOT_ENTRY absl::Status Group::Batch(absl::Span<const Transfer> transfers,
+                                           Stream stream) const {
   if (transfers.empty()) return Usable(state_);
   return Run(state_, {.kind = Operation::kBatch, .transfers = transfers, .stream = stream});
 }

@@ -72,7 +72,7 @@ class Resource {
  private:
   friend class Ledger;
 
-  absl::Status NotLive() const;
+  [[gnu::cold]] absl::Status NotLive() const;
 
   const Stage stage_;
   const std::string kind_;

@@ -1,5 +1,6 @@
 // Work on an NCCL communicator. Its life is in nccl_communicator.cc.
 #include "pg/core/errors.h"
+#include "pg/core/hot_path.h"
 #include "pg/core/nccl_communicator.h"
 
 namespace cohort::internal {
@@ -18,33 +19,36 @@ absl::Status BarrierInCapture() {
       "a barrier waits on the host, so a graph cannot capture it; capture an all-reduce instead");
 }
 
-absl::Status NcclCommunicator::DoRun(const Operation& operation) {
+COHORT_HOT absl::Status NcclCommunicator::DoRun(const Operation& operation) {
   const gpu::Device& device = *gpu_->device;
   const gpu::ScopedContext current(device);
   COHORT_ASSIGN_OR_RETURN(const bool capturing, gpu::IsCapturing(device, operation.stream));
   if (capturing) COHORT_RETURN_IF_ERROR(PrepareCapture(operation));
-  history()->Add(operation, absl::ToUnixNanos(*call_began()));
+  history()->Add(operation, call_began_nanos());
 
   absl::Status status = Finished(Enqueue(operation));
   if (status.ok() && !capturing) {
     if (settings_.watch_streams || operation.kind == Operation::kBarrier) {
       status = COHORT_CU(device.driver(), cuEventRecord, events_[current_event_].get(),
                          operation.stream);
-      ++events_recorded_;
+      // No other thread writes it, and a locked increment would wait for the write to the GPU.
+      events_recorded_.store(events_recorded_ + 1, std::memory_order_release);
     } else {
       unwatched_work_.store(true, std::memory_order_relaxed);
     }
     if (status.ok() && operation.kind == Operation::kBarrier) status = AwaitQueuedWork();
   }
-  // A blocking communicator does not remember that a call failed, yet only Abort can end it now.
-  if (!status.ok() && !failed()) {
-    Fail(Reworded(absl::StrCat(history()->DescribeLast(), " failed: "), Diagnosed(status),
-                  "; call Destroy or Abort, then make the group again"));
-  }
+  if (!status.ok() && !failed()) FailFromCall(status);
   return status;
 }
 
-absl::Status NcclCommunicator::PrepareCapture(const Operation& operation) {
+// A blocking communicator does not remember that a call failed, yet only Abort can end it now.
+COHORT_COLD void NcclCommunicator::FailFromCall(const absl::Status& status) {
+  Fail(Reworded(absl::StrCat(history()->DescribeLast(), " failed: "), Diagnosed(status),
+                "; call Destroy or Abort, then make the group again"));
+}
+
+COHORT_COLD absl::Status NcclCommunicator::PrepareCapture(const Operation& operation) {
   if (operation.kind == Operation::kBarrier) return BarrierInCapture();
   if (!connected() && !exposed() && !(used() && operation.kind == Operation::kBatch)) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -83,7 +87,7 @@ absl::Status NcclCommunicator::Enqueue(const Operation& o) {
   return status;
 }
 
-absl::Status NcclCommunicator::EnqueueTransfers(const Operation& o) {
+[[gnu::noinline]] absl::Status NcclCommunicator::EnqueueTransfers(const Operation& o) {
   ncclComm_t comm = handle();
   for (const Transfer& t : o.transfers) {
     const ncclDataType_t type = kTypes[t.type];
@@ -110,7 +114,7 @@ absl::Status NcclCommunicator::EnqueueTransfers(const Operation& o) {
   return absl::OkStatus();
 }
 
-absl::Status NcclCommunicator::AwaitQueuedWork() {
+COHORT_COLD absl::Status NcclCommunicator::AwaitQueuedWork() {
   const gpu::ScopedRelaxedCapture relaxed(*gpu_->device);
   for (Backoff backoff; !failed(); backoff.Pause()) {
     COHORT_ASSIGN_OR_RETURN(const bool done, QueuedWorkDone());

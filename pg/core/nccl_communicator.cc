@@ -6,6 +6,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 #include "pg/core/errors.h"
+#include "pg/core/hot_path.h"
 #include "pg/core/wire.h"
 
 namespace cohort::internal {
@@ -153,6 +154,10 @@ absl::StatusOr<ncclResult_t> NcclCommunicator::AsyncState() const {
 absl::Status NcclCommunicator::Finished(absl::Status status) {
   // How a borrowed communicator was configured is unknown.
   if (!status.ok() || !(settings_.nonblocking || spec().borrowed)) return status;
+  return AwaitCall();
+}
+
+COHORT_COLD absl::Status NcclCommunicator::AwaitCall() {
   for (Backoff backoff; !failed(); backoff.Pause()) {
     COHORT_ASSIGN_OR_RETURN(const ncclResult_t state, AsyncState());
     if (state == ncclSuccess) return absl::OkStatus();
@@ -160,9 +165,12 @@ absl::Status NcclCommunicator::Finished(absl::Status status) {
   return failure();
 }
 
-absl::Status NcclCommunicator::Ready() const {
+COHORT_HOT absl::Status NcclCommunicator::Ready() const {
   if (handle() == nullptr || finalized_) return Gone();
-  if (!asleep_) return absl::OkStatus();
+  return asleep_ ? Asleep() : absl::OkStatus();
+}
+
+COHORT_COLD absl::Status NcclCommunicator::Asleep() const {
   return absl::FailedPreconditionError(absl::StrCat("\"", name(), "\" is asleep; call Resume"));
 }
 

@@ -78,6 +78,8 @@ class NcclCommunicator : public Communicator {
   absl::StatusOr<bool> QueuedWorkDone() override;
 
   absl::Status FindFault(absl::Time now);
+  absl::Status Asleep() const;
+  void FailFromCall(const absl::Status& status);
   absl::Status PrepareCapture(const Operation& operation);
   absl::Status Enqueue(const Operation& operation);
   absl::Status EnqueueTransfers(const Operation& operation);
@@ -86,6 +88,7 @@ class NcclCommunicator : public Communicator {
   absl::StatusOr<bool> Reached(const gpu::Event& event) const;
   // Waits until a nonblocking communicator has finished the call that gave `status`.
   absl::Status Finished(absl::Status status);
+  absl::Status AwaitCall();
   absl::StatusOr<ncclResult_t> AsyncState() const;
   // Says what is behind an error that comes from binding multicast memory.
   absl::Status Diagnosed(const absl::Status& status);

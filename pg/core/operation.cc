@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "pg/core/errors.h"
+#include "pg/core/hot_path.h"
 
 namespace cohort {
 
@@ -26,25 +27,25 @@ size_t Sum(absl::Span<const size_t> counts) {
   return std::accumulate(counts.begin(), counts.end(), size_t{0});
 }
 
-absl::Status CheckData(DataType type, size_t count) {
-  if (SizeOf(type) == 0) {
-    return absl::InvalidArgumentError(absl::StrCat(type, " is no DataType; pass one of its names"));
-  }
-  if (count <= kMostElements) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("a count of ", count, " is above the limit of 2^40; was it negative?"));
+template <typename... Words>
+COHORT_COLD absl::Status Refusal(Words... words) {
+  return absl::InvalidArgumentError(absl::StrCat(words...));
 }
 
-absl::Status CheckPlace(std::string_view role, int place, int size) {
+absl::Status CheckData(DataType type, size_t count) {
+  if (SizeOf(type) == 0) return Refusal(type, " is no DataType; pass one of its names");
+  if (count <= kMostElements) return absl::OkStatus();
+  return Refusal("a count of ", count, " is above the limit of 2^40; was it negative?");
+}
+
+absl::Status CheckPlace(const char* role, int place, int size) {
   if (place >= 0 && place < size) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      role, " ", place, " is not in the group; give a rank within it, 0 to ", size - 1));
+  return Refusal(role, " ", place, " is not in the group; give a rank within it, 0 to ", size - 1);
 }
 
 absl::Status CheckBuffer(const void* buffer, size_t count) {
   if (buffer != nullptr || count == 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("a buffer is null; it must hold ", count, " elements"));
+  return Refusal("a buffer is null; it must hold ", count, " elements");
 }
 
 absl::Status CheckTransfers(absl::Span<const Transfer> transfers, int rank, int size) {
@@ -56,7 +57,7 @@ absl::Status CheckTransfers(absl::Span<const Transfer> transfers, int rank, int 
     if (transfer.peer == rank) unmatched += transfer.direction == Transfer::kSend ? 1 : -1;
   }
   if (unmatched == 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(
+  return Refusal(
       "a transfer to this rank itself would wait for ever; put its other half in the same Batch");
 }
 
@@ -74,25 +75,24 @@ size_t Operation::OutCount(int rank, int size) const {
   return kind == kAllGather || kind == kAllToAll ? count * size : count;
 }
 
-absl::Status Operation::Check(int rank, int size) const {
-  if (kind == kBatch) return CheckTransfers(transfers, rank, size);
+COHORT_HOT absl::Status Operation::Check(int rank, int size) const {
+  if (kind == kBatch) [[unlikely]]
+    return CheckTransfers(transfers, rank, size);
   COHORT_RETURN_IF_ERROR(CheckData(type, count));
   COHORT_RETURN_IF_ERROR(CheckPlace("root", root, size));
   if (static_cast<unsigned>(op) > kAverage) {
-    return absl::InvalidArgumentError(absl::StrCat(op, " is no ReduceOp; pass one of its names"));
+    return Refusal(op, " is no ReduceOp; pass one of its names");
   }
-  if (uneven) {
+  if (uneven) [[unlikely]] {
     if (std::ssize(in_counts) != size || std::ssize(out_counts) != size) {
-      return absl::InvalidArgumentError(absl::StrCat("there are ", in_counts.size(), " and ",
-                                                     out_counts.size(), " counts; give ", size,
-                                                     " of each, one for each member"));
+      return Refusal("there are ", in_counts.size(), " and ", out_counts.size(), " counts; give ",
+                     size, " of each, one for each member");
     }
     COHORT_RETURN_IF_ERROR(
         CheckData(type, std::max(std::ranges::max(in_counts), std::ranges::max(out_counts))));
     if (in_counts[rank] != out_counts[rank]) {
-      return absl::InvalidArgumentError(absl::StrCat("this rank sends itself ", in_counts[rank],
-                                                     " elements but expects ", out_counts[rank],
-                                                     "; make the two equal"));
+      return Refusal("this rank sends itself ", in_counts[rank], " elements but expects ",
+                     out_counts[rank], "; make the two equal");
     }
   }
   COHORT_RETURN_IF_ERROR(CheckBuffer(in, InCount(rank, size)));

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "absl/base/no_destructor.h"
+#include "pg/core/hot_path.h"
 
 namespace cohort::internal {
 namespace {
@@ -17,8 +18,9 @@ struct Hooks {
   std::mutex mutex;
   std::map<const ExitHook*, std::pair<pid_t, std::function<void()>>> functions;
   std::atomic<pid_t> process = 0;  // The last to add one.
-  std::atomic<bool> exiting = false;
 };
+
+constinit std::atomic<bool> process_exiting = false;
 
 Hooks& hooks() {
   static absl::NoDestructor<Hooks> instance;
@@ -27,7 +29,7 @@ Hooks& hooks() {
 
 void RunHooks() {
   // In a forked child, the mutex may belong to a thread that exists only in the parent.
-  if (hooks().exiting.exchange(true) || hooks().process != getpid()) return;
+  if (process_exiting.exchange(true) || hooks().process != getpid()) return;
   const std::lock_guard lock(hooks().mutex);
   for (const auto& [hook, entry] : hooks().functions) {
     if (entry.first == getpid()) entry.second();
@@ -50,9 +52,9 @@ ExitHook::~ExitHook() {
 
 void RenewExitHook() { [[maybe_unused]] static const int registered = std::atexit(RunHooks); }
 
-bool ProcessIsExiting() { return hooks().exiting; }
+bool ProcessIsExiting() { return process_exiting; }
 
-absl::Status TooLateForCuda() {
+COHORT_COLD absl::Status TooLateForCuda() {
   return absl::FailedPreconditionError(
       "the process is exiting, and CUDA may have unloaded; make the call before main returns, or "
       "leave the groups to the system");

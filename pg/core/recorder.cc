@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "pg/core/hot_path.h"
 #include "pg/core/json.h"
 
 namespace cohort::internal {
@@ -23,12 +24,14 @@ std::string Hex(uint64_t id) { return absl::StrCat(absl::Hex(id, absl::kZeroPad1
 
 }  // namespace
 
-void History::Add(const Operation& operation, int64_t unix_nanos) {
+[[gnu::noinline]] void History::Count(const Transfer& transfer) {
+  Transfers& counts = transfers_[transfer.peer];
+  ++(transfer.direction == Transfer::kSend ? counts.sent : counts.received);
+}
+
+COHORT_HOT void History::Add(const Operation& operation, int64_t unix_nanos) {
   const std::lock_guard lock(mutex_);
-  for (const Transfer& transfer : operation.transfers) {
-    Transfers& counts = transfers_[transfer.peer];
-    ++(transfer.direction == Transfer::kSend ? counts.sent : counts.received);
-  }
+  for (const Transfer& transfer : operation.transfers) Count(transfer);
   recent_[operations_++ % recent_.size()] = {
       operation.kind, operation.type, operation.count,
       operation.kind == Operation::kBatch ? 0 : ++collectives_, unix_nanos};

@@ -43,13 +43,15 @@ class History {
     int64_t received = 0;
   };
 
+  void Count(const Transfer& transfer);
+
   const uint64_t id_;
   const std::string name_;
   const Members members_;
   mutable std::mutex mutex_;
-  std::array<Entry, 16> recent_ = {};
   int64_t operations_ = 0;
   int64_t collectives_ = 0;
+  std::array<Entry, 16> recent_ = {};
   std::map<int, Transfers> transfers_;  // By the peer's place.
   std::string failure_;
 };
