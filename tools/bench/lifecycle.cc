@@ -27,11 +27,10 @@ struct Entry {
   bool failed = false;
 };
 
+std::vector<std::string> Phases() { return {"", ": create", ": use", ": destroy"}; }
+
 Entry Cold(std::string name, const std::shared_ptr<Side>& side) {
-  return {std::move(name),
-          side,
-          {"", ": create", ": use", ": destroy"},
-          [side]() -> absl::StatusOr<Values> {
+  return {std::move(name), side, Phases(), [side]() -> absl::StatusOr<Values> {
             Stopwatch watch;
             COHORT_RETURN_IF_ERROR(side->Create());
             const double create = watch.Lap();
@@ -46,20 +45,24 @@ Entry Cold(std::string name, const std::shared_ptr<Side>& side) {
 // Only cycles that start while a teardown is under way count, and none is left for the next side.
 Entry Background(const Rig& rig) {
   const auto side = std::make_shared<CohortSide>(rig, Options());
-  return {"background", side, {""}, [side, burst = rig.options.burst]() -> absl::StatusOr<Values> {
+  return {"background", side, Phases(),
+          [side, burst = rig.options.burst]() -> absl::StatusOr<Values> {
             std::vector<std::shared_future<Report>> reports;
+            double create = 0, use = 0, destroy = 0;
             Stopwatch watch;
             for (int cycle = 0; cycle <= burst; ++cycle) {
-              if (cycle == 1) watch.Lap();
+              const double share = cycle == 0 ? 0 : 1.0 / burst;
               COHORT_RETURN_IF_ERROR(side->Create());
+              create += share * watch.Lap();
               COHORT_RETURN_IF_ERROR(side->Use());
+              use += share * watch.Lap();
               reports.push_back(side->registry().DestroyInBackground());
+              destroy += share * watch.Lap();
             }
-            const double each = watch.Lap() / burst;
             for (const auto& report : reports) {
               COHORT_RETURN_IF_ERROR(CohortSide::StatusOf(report.get()));
             }
-            return Values{each};
+            return Values{create + use + destroy, create, use, destroy};
           }};
 }
 
@@ -101,13 +104,22 @@ Entry NewEntry(const Rig& rig, const std::string& name) {
   if (name == "raw-in-turn") return Cold(name, NewRawSide(rig, RawWay::kInTurn));
   if (name == "raw-grouped") return Cold(name, NewRawSide(rig, RawWay::kGrouped));
   if (name == "raw-single") return Cold(name, NewRawSide(rig, RawWay::kSingle));
-  if (name.starts_with("pytorch")) return Cold(name, NewPyTorchSide(rig, name == "pytorch-split"));
+  if (name == "pytorch") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kNewGroup));
+  if (name == "pytorch-async") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kAsync));
+  if (name == "pytorch-split") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kSplit));
   const Sharing sharing = name == "sharing-all" ? Sharing::kAll : Sharing::kLanes;
   return Cold(name, std::make_shared<CohortSide>(rig, Options{.sharing = sharing}));
 }
 
+std::function<absl::Status()> MakeAndUse(const std::shared_ptr<Side>& side) {
+  return [side] {
+    COHORT_RETURN_IF_ERROR(side->Create());
+    return side->Use();
+  };
+}
+
 bool HasFootprint(const std::string& name) {
-  return name == "cohort" || name == "sharing-all" || name.starts_with("pytorch");
+  return name == "cohort" || name == "sharing-all" || name == "pytorch" || name == "pytorch-split";
 }
 
 absl::StatusOr<double> CountEntries(pid_t pid, const char* folder) {
@@ -165,6 +177,7 @@ class Contest {
         return absl::OkStatus();
       });
     }
+    TimeSecondUse(section);
     const auto faster = [&](const std::string& side, const std::string& other, double on_four,
                             double on_eight) {
       section.Compare(absl::StrCat(other, " / ", side), other, side, kAtLeast,
@@ -181,7 +194,7 @@ class Contest {
     for (const std::string layout : {"reconfigure: same layout", "reconfigure: kept layout"}) {
       faster(layout, "pytorch", 100, 100);
       faster(layout + ", with a use", "pytorch", 20, 20);
-      faster(layout + ", lanes at once", "pytorch", 0, 0);
+      faster(layout + ", lanes at once", "pytorch-async", 20, 20);
     }
   }
 
@@ -205,11 +218,7 @@ class Contest {
       if (!HasFootprint(entry.name)) return absl::OkStatus();
       const auto held = [&rig = rig_, side = entry.side] { return Held(rig, side->pid()); };
       COHORT_ASSIGN_OR_RETURN(const auto before, rig_.Measure(held));
-      const auto make = [side = entry.side]() -> absl::Status {
-        COHORT_RETURN_IF_ERROR(side->Create());
-        return side->Use();
-      };
-      COHORT_RETURN_IF_ERROR(rig_.Run(make));
+      COHORT_RETURN_IF_ERROR(rig_.Run(MakeAndUse(entry.side)));
       COHORT_ASSIGN_OR_RETURN(const auto during, rig_.Measure(held));
       for (size_t i = 0; i < kHeld.size(); ++i) {
         section.Add(absl::StrCat(entry.name, ": ", kHeld[i].first), kHeld[i].second,
@@ -229,6 +238,24 @@ class Contest {
   }
 
  private:
+  // The floor under a Reconfigure with a use: that use alone, on communicators that are connected.
+  void TimeSecondUse(Section& section) {
+    ForEach(section, [&](Entry& entry) -> absl::Status {
+      if (entry.name != "raw-in-turn") return absl::OkStatus();
+      COHORT_RETURN_IF_ERROR(rig_.Run(MakeAndUse(entry.side)));
+      const auto use = [side = entry.side]() -> absl::StatusOr<Values> {
+        Stopwatch watch;
+        COHORT_RETURN_IF_ERROR(side->Use());
+        return Values{watch.Lap()};
+      };
+      for (int turn = 0; turn < rig_.options.repetitions; ++turn) {
+        COHORT_ASSIGN_OR_RETURN(const auto time, rig_.Measure(use));
+        section.Add("raw-in-turn: a second use", "ms", time.most[0]);
+      }
+      return rig_.Run([side = entry.side] { return side->Destroy(); });
+    });
+  }
+
   // Zero stands for no target.
   std::optional<double> Target(double on_four, double on_eight) const {
     const double target = wanted_.standard_ranks == 4   ? on_four
@@ -262,8 +289,8 @@ class Contest {
 }  // namespace
 
 std::vector<std::string> SideNames() {
-  return {"cohort",      "sharing-all", "background", "reconfigure",  "raw-in-turn",
-          "raw-grouped", "raw-single",  "pytorch",    "pytorch-split"};
+  return {"cohort",      "sharing-all", "background", "reconfigure",   "raw-in-turn",
+          "raw-grouped", "raw-single",  "pytorch",    "pytorch-async", "pytorch-split"};
 }
 
 void MeasureLifecycle(const Rig& rig, const Lifecycle& wanted,

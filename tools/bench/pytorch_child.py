@@ -67,13 +67,18 @@ class Side:
                 continue  # A split would spend a communicator on one member.
             self.groups += [(group, ranks) for group, ranks in made if self.rank in ranks]
 
-    def use(self) -> None:
+    def use(self, at_once: bool) -> None:
         used = [(group, ranks) for group, ranks in self.groups if len(ranks) > 1]
         sums = self.torch.full(
             (len(used),), self.rank + 1, dtype=self.torch.int32, device=self.device
         )
-        for i, (group, _) in enumerate(used):
-            self.dist.all_reduce(sums[i : i + 1], group=group)
+        works = [
+            self.dist.all_reduce(sums[i : i + 1], group=group, async_op=at_once)
+            for i, (group, _) in enumerate(used)
+        ]
+        if at_once:
+            for work in works:
+                work.wait()
         expected = [sum(ranks) + len(ranks) for _, ranks in used]
         if (got := sums.tolist()) != expected:
             raise WrongSum(f"the all-reduces gave {got}, not {expected}")

@@ -44,7 +44,7 @@ std::string KindsOf(const internal::Layout& layout) {
 
 class PyTorchSide : public Side {
  public:
-  PyTorchSide(const Rig& rig, bool split) : rig_(rig), split_(split), spawned_(Spawn()) {}
+  PyTorchSide(const Rig& rig, PyTorchWay way) : rig_(rig), way_(way), spawned_(Spawn()) {}
   ~PyTorchSide() override { End(); }
 
   absl::Status Start(const std::shared_ptr<Side>& self) override {
@@ -57,7 +57,7 @@ class PyTorchSide : public Side {
           versions_,
           Ask("prepare",
               absl::StrCat(",", rig_.rank, ",", rig_.size, ",", rig_.device->ordinal(), ",",
-                           absl::ToDoubleSeconds(Patience()), ",", split_ ? "true" : "false")));
+                           absl::ToDoubleSeconds(Patience()), Flag(PyTorchWay::kSplit))));
       if (rig_.rank != 0) return absl::OkStatus();
       COHORT_ASSIGN_OR_RETURN(port_, Ask("listen", "," + host));
       return absl::OkStatus();
@@ -69,19 +69,21 @@ class PyTorchSide : public Side {
   }
 
   absl::Status Create() override { return Ask("create").status(); }
-  absl::Status Use() override { return Ask("use").status(); }
+  absl::Status Use() override { return Ask("use", Flag(PyTorchWay::kAsync)).status(); }
   absl::Status Destroy() override { return Ask("destroy").status(); }
   absl::Status Stop() override { return Ask("stop").status(); }
 
   pid_t pid() const override { return pid_; }
 
   std::string Describe() const override {
-    return absl::StrCat(versions_, split_ ? ", with device_id and split_group, and without the "
-                                            "groups of one member"
-                                          : ", with new_group");
+    if (way_ == PyTorchWay::kSplit) {
+      return versions_ + ", with device_id and split_group, and without the groups of one member";
+    }
+    return versions_ + ", with new_group" + (way_ == PyTorchWay::kAsync ? " and async_op" : "");
   }
 
  private:
+  std::string Flag(PyTorchWay way) const { return way_ == way ? ",true" : ",false"; }
   absl::Duration Patience() const { return std::min(rig_.options.deadline, absl::Hours(24)); }
 
   absl::Status Spawn() {
@@ -149,7 +151,7 @@ class PyTorchSide : public Side {
   }
 
   const Rig& rig_;
-  const bool split_;
+  const PyTorchWay way_;
   int socket_ = -1;
   pid_t pid_ = -1;
   const absl::Status spawned_;
@@ -159,8 +161,8 @@ class PyTorchSide : public Side {
 
 }  // namespace
 
-std::shared_ptr<Side> NewPyTorchSide(const Rig& rig, bool split) {
-  return std::make_shared<PyTorchSide>(rig, split);
+std::shared_ptr<Side> NewPyTorchSide(const Rig& rig, PyTorchWay way) {
+  return std::make_shared<PyTorchSide>(rig, way);
 }
 
 }  // namespace cohort::tools

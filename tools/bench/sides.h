@@ -85,7 +85,12 @@ enum class RawWay {
 };
 std::shared_ptr<Side> NewRawSide(const Rig& rig, RawWay way);
 
+enum class PyTorchWay {
+  kNewGroup,
+  kAsync,  // The same, but Use lets each group work on its own stream.
+  kSplit,  // With device_id and split_group.
+};
 // Runs in a Python child of each rank, which starts loading PyTorch at once.
-std::shared_ptr<Side> NewPyTorchSide(const Rig& rig, bool split);
+std::shared_ptr<Side> NewPyTorchSide(const Rig& rig, PyTorchWay way);
 
 }  // namespace cohort::tools

@@ -51,16 +51,21 @@ def test_the_whole_table(bench, tmp_path):
             assert (ratio["verdict"] == "met") == (ratio["value"] >= ratio["at_least"])
     assert ratios["pytorch / cohort"]["at_least"] == 3
 
+    assert ratios["pytorch-async / reconfigure: kept layout, lanes at once"]["at_least"] == 20
+    assert len(figures["raw-in-turn: a second use"]["samples"]) == 2
+
     # All sides use the same 11 groups, in each of four cycles: warm-up, two timed, and footprint.
+    # The side with async_op has no footprint, and logs beside the plain one.
     notes = "\n".join(sections["cycles"]["notes"])
     assert "raw NCCL, one call after another; groups 11, communicators 11" in notes
     assert "grouped calls; groups 11, communicators 5" in notes
     assert "within lanes; groups 11, communicators 5" in notes
-    for child, groups in ("plain", 20), ("split", 11):
-        calls = Counter((tmp_path / f"0.{child}").read_text().split())
-        assert calls == {"make": 4 * groups, "use": 4 * 11, "destroy": 4 * groups}
+    plain, split = (Counter((tmp_path / f"0.{x}").read_text().split()) for x in ("plain", "split"))
+    assert plain == {"make": 7 * 20, "use": 4 * 11, "queue": 3 * 11, "destroy": 7 * 20}
+    assert split == {"make": 4 * 11, "use": 4 * 11, "destroy": 4 * 11}
     assert sections["footprint"]["figures"]["pytorch-split: descriptors"]["median"] == 11
 
+    assert len(sections["collectives"]["comparisons"]) == 2 * 4 * 3  # Watch, size and measure.
     for ratio in sections["collectives"]["comparisons"].values():
         assert ratio["interval"][0] <= ratio["value"] <= ratio["interval"][1]
     assert "NCCL_MAX_NCHANNELS is unset" in " ".join(sections["overlap"]["notes"])

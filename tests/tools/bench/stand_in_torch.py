@@ -78,8 +78,8 @@ def split_group(parent_pg=None, split_ranks=None):
     return next((new_group(ranks) for ranks in split_ranks if job.rank in ranks), None)
 
 
-def all_reduce(tensor, op=None, group=None):
-    log("use")
+def all_reduce(tensor, op=None, group=None, async_op=False):
+    log("queue" if async_op else "use")
     fault = os.environ.get("FAULT") if job.rank == 1 else None
     if fault == "raise":
         raise RuntimeError("connection\nreset")
@@ -87,7 +87,11 @@ def all_reduce(tensor, op=None, group=None):
         time.sleep(600)
     if fault == "exit":
         os._exit(1)
-    tensor.values[tensor.start] = sum(rank + 1 for rank in group.ranks) + (fault == "wrong")
+
+    def finish():
+        tensor.values[tensor.start] = sum(rank + 1 for rank in group.ranks) + (fault == "wrong")
+
+    return SimpleNamespace(wait=finish) if async_op else finish()
 
 
 def destroy_process_group(group=None):
