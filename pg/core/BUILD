@@ -112,6 +112,8 @@ unity_library(
         "layouts.cc",
         "lifecycle.h",
         "memory.cc",
+        "pacing.cc",
+        "pacing.h",
         "process.cc",
         "process.h",
         "registry.cc",

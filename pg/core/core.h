@@ -60,7 +60,8 @@ struct Core : std::enable_shared_from_this<Core> {
   std::shared_ptr<Mailbox> mailbox;
   bool bootstrap_thread_safe = false;
   gpu::NcclEnvironment nccl_environment;
-  Members domain;  // The ranks in this one's NVLink domain.
+  Members domain;          // The ranks in this one's NVLink domain.
+  int creation_width = 1;  // See pacing.h.
 
   // Thread-safe.
   const std::shared_ptr<Signal> signal = std::make_shared<Signal>();  // Any job's end.

@@ -7,6 +7,7 @@
 #include "gpu/nccl_settings.h"
 #include "pg/core/errors.h"
 #include "pg/core/nccl_communicator.h"
+#include "pg/core/pacing.h"
 #include "pg/core/process.h"
 #include "pg/core/slots.h"
 #include "pg/core/teardown.h"
@@ -90,14 +91,14 @@ absl::Status CreateOnGpu(Session& session, Meeting& meeting, const Links& links,
   COHORT_ASSIGN_OR_RETURN(const auto ids, TradeIds(session, meeting, all));
   const bool two_waves = session.core().gpu->nccl->version < gpu::kNcclNvlsHostMode;
   for (const bool second_wave : {false, true}) {
-    Jobs jobs;
+    std::vector<Task> tasks;
     for (size_t i = 0; i < all.size(); ++i) {
       if ((two_waves && links[i]->deny_nvls) != second_wave) continue;
       if (second_wave && !off) off.emplace();
-      jobs.push_back(session.Start(absl::StrCat("making \"", all[i]->name(), "\""),
-                                   [one = all[i], ids = ids[i]] { return one->Create(ids); }));
+      tasks.push_back({absl::StrCat("making \"", all[i]->name(), "\""),
+                       [one = all[i], ids = ids[i]] { return one->Create(ids); }});
     }
-    const absl::Status status = session.Await(jobs);
+    const absl::Status status = RunPaced(session, std::move(tasks), session.core().creation_width);
     RenewExitHook();
     COHORT_RETURN_IF_ERROR(status);
   }

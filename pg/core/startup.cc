@@ -10,6 +10,7 @@
 #include "pg/core/errors.h"
 #include "pg/core/lifecycle.h"
 #include "pg/core/nccl_communicator.h"
+#include "pg/core/pacing.h"
 #include "pg/core/session.h"
 #include "pg/core/wire.h"
 #include "topology/version.h"
@@ -17,15 +18,18 @@
 namespace cohort::internal {
 namespace {
 
-// What NCCL takes for one host.
-std::string NodeName(const Core& core) {
-  if (std::string id = core.nccl_environment.Get("NCCL_HOSTID").value_or(""); !id.empty())
-    return id;
+std::string MachineName() {
   char host[256] = {};
   gethostname(host, sizeof host - 1);
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   return absl::StrCat(host, boot);
+}
+
+// What NCCL takes for one host.
+std::string NodeName(const Core& core) {
+  const std::string id = core.nccl_environment.Get("NCCL_HOSTID").value_or("");
+  return id.empty() ? MachineName() : id;
 }
 
 absl::Status CheckOptions(const Options& options) {
@@ -84,26 +88,33 @@ absl::StatusOr<int> CountGpus() {
   return count;
 }
 
-// Fills in the domain, and gives the ranks of this node. Each rank reads a few bytes from every
-// other, once in a registry's life, and keeps only its neighbours.
+// Fills in the domain and the creation width, and gives the ranks of this node. Each rank reads a
+// few bytes from every other, once in a registry's life, and keeps only its neighbours.
 absl::StatusOr<Members> FindNeighbours(Session& session, Meeting& meeting) {
   Core& core = session.core();
   const std::string& domain_name = core.options.nvls.domain;
   const auto node = static_cast<int64_t>(StableHash(0, NodeName(core)));
   const auto domain = domain_name.empty() ? 0 : static_cast<int64_t>(StableHash(0, domain_name));
+  const Processors processors = Processors::Mine();
+  // Short, since a collision only slows the pace.
+  const auto cores = static_cast<uint32_t>(StableHash(0, MachineName() + processors.mask));
   COHORT_ASSIGN_OR_RETURN(
       const std::vector<std::string> all,
-      session.Gather(meeting, {{"nodes", meeting.members(),
-                                Writer().Int(core.info.rank).Int(node).Int(domain).Take()}}));
+      session.Gather(meeting,
+                     {{"nodes", meeting.members(),
+                       Writer().Int(core.info.rank).Int(node).Int(domain).Int(cores).Take()}}));
   std::vector<int> in_node;
   std::vector<int> in_domain;
+  int on_these_cores = 0;
   for (Reader reader(all[0]); reader.more();) {
     const int rank = reader.Int();
     const bool same_node = reader.Int() == node;
     const bool same_domain = reader.Int() == domain && (domain != 0 || same_node);
+    if (reader.Int() == cores) ++on_these_cores;
     if (same_node) in_node.push_back(rank);
     if (same_domain) in_domain.push_back(rank);
   }
+  core.creation_width = processors.WidthFor(on_these_cores);
   COHORT_ASSIGN_OR_RETURN(core.domain, Members::Of(in_domain));
   return Members::Of(in_node);
 }

@@ -9,6 +9,7 @@ mpi_binary(
         "fixture.cc",
         "fixture.h",
         "mpi_objects_test.cc",
+        "pacing_test.cc",
         "registry_test.cc",
     ],
     deps = [
