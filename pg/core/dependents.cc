@@ -84,8 +84,11 @@ class Registration : public Resource {
       if (buffer_handle_) return COHORT_NCCL(nccl, ncclCommDeregister, comm, buffer_handle_);
       return absl::OkStatus();
     });
+    if (!IsStale(status) || window_handle_ != nullptr) return status;
     // Freeing a communicator takes its buffers along, but not its windows' hold on their memory.
-    return IsStale(status) && window_handle_ == nullptr ? absl::OkStatus() : status;
+    if (buffer_handle_ == nullptr || communicator_->freed()) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "it stays registered until its communicator is freed, which Cohort could not do");
   }
 
   void Describe(Report::Item& item) const override { item.bytes = bytes_; }

@@ -284,6 +284,7 @@ absl::Status NcclCommunicator::Release(bool /*forced*/) {
   const std::lock_guard lock(call_mutex_);
   absl::Status status =
       spec().borrowed ? absl::OkStatus() : COHORT_NCCL(nccl(), ncclCommDestroy, handle());
+  freed_ = !spec().borrowed && status.ok();
   status.Update(DestroyEvents(events_));
   Forget();
   return status;
@@ -310,6 +311,7 @@ absl::Status NcclCommunicator::Abort(const Signal& may_free) {
   } else if (comm != nullptr) {
     status = COHORT_NCCL(nccl(), ncclCommAbort, comm);
   }
+  freed_ = comm != nullptr && status.ok();
   status.Update(DestroyEvents(events_));
   Forget();
   return status;

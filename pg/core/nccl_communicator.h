@@ -51,12 +51,15 @@ class NcclCommunicator : public Communicator {
   absl::StatusOr<std::string> MakeId();
 
   // Makes a call of the caller's choice, in turn with all others, and waits for a nonblocking
-  // communicator to finish it. Stale once the communicator has been freed.
+  // communicator to finish it. Stale once the communicator has been released.
   absl::Status Call(absl::FunctionRef<absl::Status(const gpu::Nccl&, ncclComm_t)> call);
 
   absl::Status Suspend();
   absl::Status Resume();
   bool bind_failed() const { return bind_failed_; }
+  // Whether NCCL has freed it. One that is borrowed, or whose release failed, is stale but not
+  // freed.
+  bool freed() const { return freed_; }
   // NCCL makes one multicast object for all of a communicator's windows.
   bool has_window_slot() const { return has_window_slot_; }
   void set_has_window_slot() { has_window_slot_ = true; }
@@ -108,6 +111,7 @@ class NcclCommunicator : public Communicator {
   mutable ncclComm_t handle_ = nullptr;
   std::atomic<bool> begun_ = false;
   std::atomic<bool> created_ = false;
+  std::atomic<bool> freed_ = false;
   std::atomic<bool> bind_failed_ = false;
   std::atomic<bool> asleep_ = false;
   std::atomic<uint64_t> sleeping_bytes_ = 0;

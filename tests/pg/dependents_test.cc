@@ -3,6 +3,7 @@
 #include <future>
 #include <random>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "gpu/nccl.h"
 #include "nvls/budget.h"
@@ -241,6 +242,31 @@ TEST_F(OnNccl, SymmetricMemoryIsSharedRegisteredAndFreedInOrder) {
       EXPECT_FALSE(sim::LiveObjects().contains("registrations") ||
                    sim::LiveObjects().contains("windows"));
     }
+  }
+}
+
+// The GPU is stuck, so the buffer's release gets on only after the communicator's has ended.
+TEST_F(Simulated, ALateBufferCountsAsReleasedOnlyIfItsCommunicatorWasFreed) {
+  START(2, {.sharing = Sharing::kAll, .deadline = kShortDeadline});
+  for (const bool freed : {true, false}) {
+    ASSERT_OK(registry_->Initialize({.tp = 2}));
+    ASSERT_OK_AND_ASSIGN(const ncclComm_t raw, Find(kTensor).nccl());
+    ASSERT_OK(registry_->RegisterBuffer({Find(kTensor)}, in(), 64));
+    Meet();
+    sim::SetFaults(absl::StrCat("call=cuCtxSynchronize,action=hang",
+                                freed ? "" : ";call=ncclCommAbort,action=error:2"));
+    EXPECT_EQ(registry_->Abort().Count("buffer", Report::kStranded), 1);
+    sim::ReleaseHangs();
+    sim::SetFaults("");
+    EXPECT_TRUE(Eventually([&] {
+      return !absl::StrContains(registry_->Inventory().ToString(), "did not end in time");
+    }));
+    EXPECT_EQ(sim::LiveObjects().contains("registrations"), !freed);
+    EXPECT_EQ(registry_->Inventory().Count("buffer", Report::kStranded), freed ? 0 : 1);
+    if (!freed) {
+      EXPECT_OK(COHORT_NCCL(**gpu::Nccl::Load(), ncclCommAbort, raw));
+    }
+    Meet();
   }
 }
 
