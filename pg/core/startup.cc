@@ -46,17 +46,17 @@ absl::Status CheckOptions(const Options& options) {
   if (std::min(options.deadline, *options.collective_deadline) <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("a deadline is not positive; give one such as 10 minutes");
   }
-  if (options.nvls.change_environment) {
-    const std::vector<std::string_view> uncached =
-        absl::StrSplit(absl::NullSafeStringView(std::getenv("NCCL_NO_CACHE")), ',');
-    if (std::ranges::count(uncached, "NCCL_NVLS_ENABLE") + std::ranges::count(uncached, "ALL") ==
-        0) {
-      return absl::FailedPreconditionError(
-          "the option nvls.change_environment has no effect while NCCL caches the variable; start "
-          "the process with NCCL_NO_CACHE=NCCL_NVLS_ENABLE");
-    }
-  }
   return absl::OkStatus();
+}
+
+absl::Status CheckNvlsIsUncached(const gpu::NcclEnvironment& environment) {
+  const std::string uncached = environment.Get("NCCL_NO_CACHE").value_or("");
+  for (const std::string_view name : absl::StrSplit(uncached, ',')) {
+    if (name == "NCCL_NVLS_ENABLE" || name == "ALL") return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      "the option nvls.change_environment has no effect while NCCL caches the variable; start "
+      "the process with NCCL_NO_CACHE=NCCL_NVLS_ENABLE");
 }
 
 void RequireOptions(const Options& options, Ballot& ballot) {
@@ -217,6 +217,9 @@ absl::Status Start(Core& core, std::shared_ptr<Transport> transport) {
       return absl::OkStatus();
     });
     if (status.ok()) core.nccl_environment = *environment;
+    if (status.ok() && gpus->ok() && options.nvls.change_environment) {
+      status = CheckNvlsIsUncached(*environment);
+    }
   }
   Ballot ballot = session.NewBallot();
   RequireOptions(options, ballot);

@@ -73,6 +73,22 @@ TEST_F(Simulated, F14_SettingsInNcclsFilesCountToo) {
   EXPECT_OK(registry_->Initialize({}));
 }
 
+TEST_F(Simulated, ChangingTheEnvironmentNeedsNoCacheWhichMayStandInNcclsFile) {
+  const std::string path = absl::StrCat(testing::TempDir(), "/nccl.conf.", Rank());
+  setenv("NCCL_CONF_FILE", path.c_str(), 1);
+  const absl::Cleanup restore = [] { unsetenv("NCCL_CONF_FILE"); };
+  const auto create = [&](const char* uncached, Backend backend) {
+    std::ofstream(path) << "NCCL_NO_CACHE=" << uncached << '\n';
+    Options options = {.backend = backend};
+    options.nvls.change_environment = true;
+    return Registry::Create(MpiBootstrap(MPI_COMM_WORLD), options).status();
+  };
+  EXPECT_OK(create("NCCL_ALGO,NCCL_NVLS_ENABLE", Backend::kNccl));
+  EXPECT_TRUE(Fails(create(Rank() == 1 ? "NCCL_ALGO" : "ALL", Backend::kNccl),
+                    {"rank 1", "NCCL_NO_CACHE=NCCL_NVLS_ENABLE"}));
+  EXPECT_OK(create("", Backend::kHost));
+}
+
 TEST_F(Anywhere, RanksInDifferentCallsAreToldSoLongBeforeTheDeadline) {
   START(4, {.sharing = Sharing::kAll});
   EXPECT_TRUE(
