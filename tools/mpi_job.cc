@@ -6,40 +6,26 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <future>
 #include <string>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "gpu/driver.h"
 
 namespace cohort::tools {
-namespace {
 
-// Starting many processes is slow, however short a deadline suits the calls that follow.
-constexpr absl::Duration kLeastPatience = absl::Seconds(20);
+Fuse::Fuse(const char* call, absl::Duration limit)
+    : thread_([call, limit = std::min(limit, absl::Hours(72)), done = done_.get_future()] {
+        if (done.wait_for(absl::ToChronoMilliseconds(limit)) == std::future_status::ready) return;
+        std::fprintf(stderr,
+                     "%s did not return within %s: another rank is lost, frozen or not running "
+                     "this program; check mpirun's messages, or raise --deadline\n",
+                     call, absl::FormatDuration(limit).c_str());
+        std::_Exit(kExitFailure);
+      }) {}
 
-// Ends the process unless it is destroyed in time.
-class Fuse {
- public:
-  Fuse(const char* call, absl::Duration deadline)
-      : thread_([call, limit = std::clamp(deadline, kLeastPatience, absl::Hours(24)),
-                 done = done_.get_future()] {
-          if (done.wait_for(absl::ToChronoMilliseconds(limit)) == std::future_status::ready) return;
-          std::fprintf(stderr,
-                       "%s did not return within %s: another rank is lost, frozen or not running "
-                       "this program; check mpirun's messages, or raise --deadline\n",
-                       call, absl::FormatDuration(limit).c_str());
-          std::_Exit(kExitFailure);
-        }) {}
-  ~Fuse() { done_.set_value(); }
-
- private:
-  std::promise<void> done_;
-  std::jthread thread_;
-};
-
-}  // namespace
+absl::Duration TimeToStart(absl::Duration deadline) {
+  return std::max(deadline, absl::Seconds(20));
+}
 
 absl::StatusOr<std::unique_ptr<MpiJob>> MpiJob::Start(bool share_gpu, absl::Duration deadline) {
   if (share_gpu) {
@@ -49,7 +35,7 @@ absl::StatusOr<std::unique_ptr<MpiJob>> MpiJob::Start(bool share_gpu, absl::Dura
     setenv("NCCL_IB_DISABLE", "1", /*replace=*/1);
   }
   int level = MPI_THREAD_SINGLE;
-  if (const Fuse fuse("MPI_Init_thread", deadline);
+  if (const Fuse fuse("MPI_Init_thread", TimeToStart(deadline));
       MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level) != MPI_SUCCESS) {
     return absl::UnavailableError("MPI_Init_thread failed; check that `mpirun -n 2 true` works");
   }
@@ -66,7 +52,7 @@ absl::StatusOr<std::unique_ptr<MpiJob>> MpiJob::Start(bool share_gpu, absl::Dura
 }
 
 MpiJob::~MpiJob() {
-  const Fuse fuse("MPI_Finalize", deadline_);
+  const Fuse fuse("MPI_Finalize", TimeToStart(deadline_));
   MPI_Finalize();
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <future>
 #include <memory>
 #include <optional>
+#include <thread>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -9,11 +11,25 @@
 
 namespace cohort::tools {
 
+// For a call that waits for other ranks and cannot be interrupted. Unless it is destroyed within
+// `limit`, the process says so and exits with kExitFailure.
+class Fuse {
+ public:
+  Fuse(const char* call, absl::Duration limit);
+  ~Fuse() { done_.set_value(); }
+
+ private:
+  std::promise<void> done_;
+  std::jthread thread_;
+};
+
+// Starting or ending many processes is slow, however short a deadline suits the calls between.
+absl::Duration TimeToStart(absl::Duration deadline);
+
 // A tool's use of MPI, from MPI_Init_thread to MPI_Finalize. Make one, on the main thread, before
 // any other thread and any NCCL call. It also works without mpirun, as a job of one rank.
 //
-// Both MPI calls wait for every rank and cannot be interrupted. If one outlasts `deadline`, the
-// process says so and exits with kExitFailure.
+// Both MPI calls have a Fuse.
 class MpiJob {
  public:
   // Asks for MPI_THREAD_MULTIPLE, and makes MPI_COMM_WORLD return its errors. With `share_gpu`, it

@@ -106,8 +106,9 @@ class Publisher {
   }
 
   // The exit status, which is the same on every rank.
-  int Finish() {
+  int Finish(const BenchOptions& options) {
     if (IsStandardOutput(json_)) Write();
+    const Fuse fuse = MeetingFuse(options);
     MPI_Bcast(&status_, 1, MPI_INT, 0, MPI_COMM_WORLD);
     return status_;
   }
@@ -160,8 +161,9 @@ absl::Status CheckSameWork(const std::vector<std::string>& sections, const Bench
                {"budget", absl::FormatDuration(options.budget)},
                {"max_mib", absl::StrCat(options.max_mib)},
                {"channels", absl::StrCat(options.channels)}});
+  const Fuse fuse = MeetingFuse(options);
   for (const auto& [name, mine] : work) {
-    int differs = FromFirstRank(mine) != mine ? 1 : 0;
+    int differs = FromFirstRank(mine, options) != mine ? 1 : 0;
     MPI_Allreduce(MPI_IN_PLACE, &differs, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
     if (differs == 0) continue;
     return absl::InvalidArgumentError(absl::StrCat("the ranks disagree on ", name, ", which is \"",
@@ -248,9 +250,10 @@ int Main(int argc, char** argv) {
                        .title = "The other sections need a GPU and NCCL",
                        .failed = {{"start", rig.status()}}});
   }
-  const int status = publisher.Finish();
+  const int status = publisher.Finish(options);
   if (status == kExitClean || !rig.ok()) return status;
   // A failed side may have left a thread inside NCCL or MPI, on which a shutdown would wait.
+  const Fuse fuse = MeetingFuse(options);
   MPI_Barrier(MPI_COMM_WORLD);
   std::_Exit(status);
 }

@@ -50,7 +50,8 @@ class PyTorchSide : public Side {
   absl::Status Start(const std::shared_ptr<Side>& self) override {
     std::array<char, 256> name = {};
     gethostname(name.data(), name.size() - 1);
-    const std::string host = QuoteJson(FromFirstRank(rig_.one_machine ? "127.0.0.1" : name.data()));
+    const std::string host =
+        QuoteJson(FromFirstRank(rig_.one_machine ? "127.0.0.1" : name.data(), rig_.options));
     const auto prepare = [this, self, host]() -> absl::Status {
       COHORT_RETURN_IF_ERROR(spawned_);
       COHORT_ASSIGN_OR_RETURN(
@@ -64,7 +65,7 @@ class PyTorchSide : public Side {
     };
     COHORT_RETURN_IF_ERROR(rig_.Run(prepare));
     const std::string arguments =
-        absl::StrCat(",", host, ",", FromFirstRank(port_), ",", KindsOf(rig_.layout));
+        absl::StrCat(",", host, ",", FromFirstRank(port_, rig_.options), ",", KindsOf(rig_.layout));
     return rig_.Run([this, self, arguments] { return Ask("connect", arguments).status(); });
   }
 

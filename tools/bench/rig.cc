@@ -22,6 +22,11 @@ void Await(MPI_Request& request) {
   }
 }
 
+// Cohort's own timeout says more, and comes at most 2 s after the deadline.
+absl::Duration StepLimit(const BenchOptions& options) {
+  return std::min(options.deadline, absl::Hours(24)) + absl::Seconds(3);
+}
+
 template <typename T>
 void Combine(T* values, size_t count, MPI_Datatype type, MPI_Op op) {
   MPI_Request request = MPI_REQUEST_NULL;
@@ -76,6 +81,7 @@ absl::Status OpenDevice(Rig& rig, std::optional<int> chosen, int local_rank, int
 absl::StatusOr<Rig> Rig::Open(BenchOptions options, internal::Layout layout,
                               std::optional<int> device) {
   Rig rig = {std::move(options), std::move(layout)};
+  const Fuse fuse("Opening the GPUs", TimeToStart(rig.options.deadline));
   MPI_Comm_rank(MPI_COMM_WORLD, &rig.rank);
   MPI_Comm_size(MPI_COMM_WORLD, &rig.size);
   MPI_Comm node = MPI_COMM_NULL;
@@ -98,8 +104,7 @@ absl::StatusOr<Rig::Measured> Rig::Measure(std::function<absl::StatusOr<Values>(
   });
   auto future = task.get_future();
   std::thread thread(std::move(task));
-  // Cohort's own timeout says more, and comes at most 2 s after the deadline.
-  const absl::Duration limit = std::min(options.deadline, absl::Hours(24)) + absl::Seconds(3);
+  const absl::Duration limit = StepLimit(options);
   absl::StatusOr<Values> values = absl::DeadlineExceededError(
       absl::StrCat("no end after ", absl::FormatDuration(limit), "; see --deadline"));
   if (future.wait_for(absl::ToChronoMilliseconds(limit)) == std::future_status::ready) {
@@ -108,6 +113,7 @@ absl::StatusOr<Rig::Measured> Rig::Measure(std::function<absl::StatusOr<Values>(
   } else {
     thread.detach();
   }
+  const Fuse fuse = MeetingFuse(options);
   COHORT_RETURN_IF_ERROR(Agree(values.status(), rank, size));
   Measured measured = {*values, *values};
   if (values->empty()) return measured;
@@ -140,7 +146,15 @@ void Rig::Progress(const std::string& line) const {
   if (rank == 0 && !options.quiet) std::cerr << EscapeTerminal(line) + "\n";
 }
 
-std::string FromFirstRank(std::string text) { return Broadcast(std::move(text), 0); }
+// A sound peer may be a whole step behind.
+Fuse MeetingFuse(const BenchOptions& options) {
+  return {"A meeting of the ranks", 2 * StepLimit(options)};
+}
+
+std::string FromFirstRank(std::string text, const BenchOptions& options) {
+  const Fuse fuse = MeetingFuse(options);
+  return Broadcast(std::move(text), 0);
+}
 
 void SetAside(std::shared_ptr<void> object) { new std::shared_ptr<void>(std::move(object)); }
 

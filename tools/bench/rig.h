@@ -11,6 +11,7 @@
 #include "gpu/device.h"
 #include "gpu/nccl.h"
 #include "pg/registry.h"
+#include "tools/mpi_job.h"
 #include "topology/layout.h"
 
 namespace cohort::tools {
@@ -76,8 +77,11 @@ struct Rig {
   const gpu::Nccl* nccl = nullptr;
 };
 
+// Hold one around MPI calls outside a step, or a frozen rank would keep the others there.
+Fuse MeetingFuse(const BenchOptions& options);
+
 // Rank 0's text, on every rank.
-std::string FromFirstRank(std::string text);
+std::string FromFirstRank(std::string text, const BenchOptions& options);
 
 // Keeps an object that has failed from ever being destroyed, which might hang.
 void SetAside(std::shared_ptr<void> object);

@@ -94,6 +94,14 @@ def test_a_failing_side_loses_no_other(bench, env, side, why, status):
     assert len(sections["cycles"]["figures"]["raw-single"]["samples"]) == 2
 
 
+def test_a_frozen_rank_ends_the_run_and_loses_no_earlier_section(bench):
+    flags = ["--sections=planning,cycles", "--sides=pytorch", "--deadline=4s"]
+    result, sections = bench("sim", 2, *flags, FAULT="freeze")
+    assert result.returncode == 3
+    assert "another rank is lost, frozen" in result.stderr
+    assert list(sections) == ["planning"]
+
+
 @pytest.mark.parametrize(
     ("flags", "why"), [([], "No module named 'torch'"), (["--python=./none"], "cannot run ./none")]
 )

@@ -1,10 +1,11 @@
 """Plays torch and torch.distributed for cohort-bench's child, with PyTorch's own signatures.
 
 It computes sums from the members, and logs each call to CALLS/RANK.split or CALLS/RANK.plain.
-FAULT makes rank 1's all-reduce "raise", "hang", "exit" or be "wrong".
+FAULT makes rank 1's all-reduce "raise", "hang", "exit", be "wrong" or "freeze" its rank.
 """
 
 import os
+import signal
 import sys
 import time
 from types import SimpleNamespace
@@ -87,6 +88,8 @@ def all_reduce(tensor, op=None, group=None, async_op=False):
         time.sleep(600)
     if fault == "exit":
         os._exit(1)
+    if fault == "freeze":
+        os.kill(os.getppid(), signal.SIGSTOP)
 
     def finish():
         tensor.values[tensor.start] = sum(rank + 1 for rank in group.ranks) + (fault == "wrong")
