@@ -83,6 +83,8 @@ class CommandLine {
 
   // Whether the flag was on the command line.
   bool Given(std::string_view name) const;
+  // All that were, in order, with underscores.
+  const std::vector<std::string>& given() const { return given_; }
 
   // Prints "tool: message" on standard error.
   void Note(std::string_view message) const;

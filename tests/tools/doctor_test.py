@@ -135,6 +135,12 @@ def test_ranks_that_differ_are_named_also_for_nccls_own_file(tmp_path):
     assert "hunter2" not in json.dumps(report)
 
 
+def test_a_node_has_the_name_that_nccls_file_gives_it(tmp_path):
+    (tmp_path / "nccl.conf").write_text("NCCL_HOSTID=rack7\n")
+    report = checkup("sim", 0, "--no_trial", NCCL_CONF_FILE=f"{tmp_path}/nccl.conf")
+    assert fact(report, "node") == "rack7"
+
+
 def test_a_trial_that_is_refused_is_bad_usage():
     differing = checkup("sim", 2, before=on_rank(1, 'set -- "$@" --tp=2'))
     assert outcome(differing) == (2, [("trial-failed", [0, 1])])
@@ -192,6 +198,8 @@ def test_a_frozen_first_rank_ends_the_job(tmp_path):
         (["--explain"], "needs files"),
         (["dump.json"], "give --explain"),
         (["--explain", "--json=dump.json", "dump.json"], "would replace the input"),
+        (["--explain", "dump.json", "--tp=2"], "--tp is for the checkup"),
+        (["--slots", "--explain", "dump.json"], "--slots is for the checkup"),
         (["--slot"], "did you mean --slots"),
         (["--json=/no/such/folder/x"], "cannot write"),
     ],

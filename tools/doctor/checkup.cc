@@ -141,8 +141,7 @@ class Examiner {
     Note("cohort", kVersion);
     char host[256] = {};
     gethostname(host, sizeof host - 1);
-    const std::string id = Environment("NCCL_HOSTID");
-    Note("node", id.empty() || request_.share_gpu ? host : id);
+    Note("node", host);
     char version[MPI_MAX_LIBRARY_VERSION_STRING] = {};
     int length = 0;
     MPI_Get_library_version(version, &length);
@@ -165,6 +164,8 @@ class Examiner {
     }
     if (values.contains("NCCL_COMM_ID")) values["NCCL_COMM_ID"] = "set";  // It is an address.
     for (const auto& [name, value] : values) Note(kSetting + name, value);
+    const std::string node = environment.Get("NCCL_HOSTID").value_or("");
+    if (!node.empty() && !request_.share_gpu) Note("node", node);
   }
 
   void SurveyLimits() {

@@ -144,6 +144,11 @@ absl::StatusOr<std::optional<std::string>> Parse(CommandLine& cli, std::vector<s
         absl::StrCat("unexpected argument ", internal::Quoted(dumps[0]),
                      "; give --explain to read dumps, or --json=FILE to write a report"));
   }
+  for (const std::string& flag : cli.given()) {
+    if (!settings.explain || flag == "explain" || flag == "json") continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--", flag, " is for the checkup, which --explain does not run; leave it out"));
+  }
   settings.arguments = std::move(dumps);
   return std::nullopt;
 }
