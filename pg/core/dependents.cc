@@ -78,7 +78,7 @@ class Registration : public Resource {
     // An abort skips the drain, and unmapping memory under a kernel would fault the whole context.
     if (const std::shared_ptr<Gpu> gpu = forced ? gpu_.lock() : nullptr)
       gpu->Quiesce().IgnoreError();
-    const absl::Status status = communicator_->Call([&](const gpu::Nccl& nccl, ncclComm_t comm) {
+    absl::Status status = communicator_->Call([&](const gpu::Nccl& nccl, ncclComm_t comm) {
       released_ = true;
       if (window_handle_) return COHORT_NCCL(nccl, ncclCommWindowDeregister, comm, window_handle_);
       if (buffer_handle_) return COHORT_NCCL(nccl, ncclCommDeregister, comm, buffer_handle_);
