@@ -14,7 +14,7 @@
 namespace cohort::tools {
 
 Fuse::Fuse(const char* call, absl::Duration limit)
-    : thread_([call, limit = std::min(limit, absl::Hours(72)), done = done_.get_future()] {
+    : thread_([call, limit, done = done_.get_future()] {
         if (done.wait_for(absl::ToChronoMilliseconds(limit)) == std::future_status::ready) return;
         std::fprintf(stderr,
                      "%s did not return within %s: another rank is lost, frozen or not running "
@@ -24,7 +24,7 @@ Fuse::Fuse(const char* call, absl::Duration limit)
       }) {}
 
 absl::Duration TimeToStart(absl::Duration deadline) {
-  return std::max(deadline, absl::Seconds(20));
+  return std::clamp(deadline, absl::Seconds(20), absl::Hours(24));
 }
 
 absl::StatusOr<std::unique_ptr<MpiJob>> MpiJob::Start(bool share_gpu, absl::Duration deadline) {

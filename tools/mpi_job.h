@@ -12,7 +12,7 @@
 namespace cohort::tools {
 
 // For a call that waits for other ranks and cannot be interrupted. Unless it is destroyed within
-// `limit`, the process says so and exits with kExitFailure.
+// `limit`, which must be finite, the process says so and exits with kExitFailure.
 class Fuse {
  public:
   Fuse(const char* call, absl::Duration limit);
