@@ -34,6 +34,7 @@ unity_library(
     deps = [
         "//gpu:device",
         "//gpu:nccl",
+        "//gpu:nccl_settings",
         "//pg:mpi",
         "//tools:cli",
         "//tools:mpi_job",

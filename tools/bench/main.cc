@@ -163,7 +163,7 @@ absl::Status CheckSameWork(const std::vector<std::string>& sections, const Bench
                {"channels", absl::StrCat(options.channels)}});
   const Fuse fuse = MeetingFuse(options);
   for (const auto& [name, mine] : work) {
-    int differs = FromFirstRank(mine, options) != mine ? 1 : 0;
+    int differs = FromFirstRank(mine) != mine ? 1 : 0;
     MPI_Allreduce(MPI_IN_PLACE, &differs, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
     if (differs == 0) continue;
     return absl::InvalidArgumentError(absl::StrCat("the ranks disagree on ", name, ", which is \"",
@@ -232,8 +232,8 @@ int Main(int argc, char** argv) {
   publisher.Describe({{"cohort", std::string(kVersion)}});
   const bool lifecycle = wants("cycles") || wants("footprint");
   const bool needs_gpu = lifecycle || wants("collectives") || wants("overlap");
-  const absl::StatusOr<Rig> rig = needs_gpu ? Rig::Open(options, *layout, (*job)->device())
-                                            : absl::StatusOr<Rig>(absl::CancelledError());
+  const absl::StatusOr<Rig> rig =
+      needs_gpu ? Rig::Open(options, *layout, **job) : absl::StatusOr<Rig>(absl::CancelledError());
   if (absl::IsInvalidArgument(rig.status())) return refuse(rig.status());
   if (rig.ok()) publisher.Describe(DescribeRig(*rig));
   if (wants("planning") && first_rank) publisher.Publish(MeasurePlanning());

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "tools/bench/sections.h"
@@ -110,12 +109,13 @@ absl::Status TimeOverlap(const Rig& rig, const std::shared_ptr<Stage>& stage, co
   return absl::OkStatus();
 }
 
-std::string ChannelSettings(int channels) {
-  std::string text = absl::StrCat("Both groups have min_ctas = max_ctas = ", channels, ".");
+std::string ChannelSettings(const Rig& rig) {
+  std::string text =
+      absl::StrCat("Both groups have min_ctas = max_ctas = ", rig.options.channels, ".");
   for (const char* name : {"NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MIN_CTAS",
                            "NCCL_MAX_CTAS", "CUDA_DEVICE_MAX_CONNECTIONS"}) {
-    const char* value = std::getenv(name);
-    absl::StrAppend(&text, " ", name, " is ", value != nullptr ? value : "unset", ".");
+    absl::StrAppend(&text, " ", name, " is ", rig.nccl_environment.Get(name).value_or("unset"),
+                    ".");
   }
   return text;
 }
@@ -127,7 +127,7 @@ Section MeasureOverlap(const Rig& rig) {
                      "An all-gather beside compute, and beside an all-reduce on another lane",
                      {"Overlap is the share of the shorter work that is hidden: 1 is all of it. On "
                       "one stream it should be near 0. Compute is a device fill.",
-                      ChannelSettings(rig.options.channels)}};
+                      ChannelSettings(rig)}};
   const size_t most = rig.options.max_mib * kMib;
   Load load = {{std::min(8 * kMib, most), std::min(4 * kMib, most), most}};
   OnStage(rig, section, "overlap", [&](const std::shared_ptr<Stage>& stage) -> absl::Status {

@@ -50,8 +50,7 @@ class PyTorchSide : public Side {
   absl::Status Start(const std::shared_ptr<Side>& self) override {
     std::array<char, 256> name = {};
     gethostname(name.data(), name.size() - 1);
-    const std::string host =
-        QuoteJson(FromFirstRank(rig_.one_machine ? "127.0.0.1" : name.data(), rig_.options));
+    const std::string host = QuoteJson(Shared(rig_.one_machine ? "127.0.0.1" : name.data()));
     const auto prepare = [this, self, host]() -> absl::Status {
       COHORT_RETURN_IF_ERROR(spawned_);
       COHORT_ASSIGN_OR_RETURN(
@@ -65,7 +64,7 @@ class PyTorchSide : public Side {
     };
     COHORT_RETURN_IF_ERROR(rig_.Run(prepare));
     const std::string arguments =
-        absl::StrCat(",", host, ",", FromFirstRank(port_, rig_.options), ",", KindsOf(rig_.layout));
+        absl::StrCat(",", host, ",", Shared(port_), ",", KindsOf(rig_.layout));
     return rig_.Run([this, self, arguments] { return Ask("connect", arguments).status(); });
   }
 
@@ -84,6 +83,11 @@ class PyTorchSide : public Side {
   }
 
  private:
+  std::string Shared(std::string text) const {
+    const Fuse fuse = MeetingFuse(rig_.options);
+    return FromFirstRank(std::move(text));
+  }
+
   std::string Flag(PyTorchWay way) const { return way_ == way ? ",true" : ",false"; }
   absl::Duration Patience() const { return std::min(rig_.options.deadline, absl::Hours(24)); }
 

@@ -78,12 +78,12 @@ absl::Status OpenDevice(Rig& rig, std::optional<int> chosen, int local_rank, int
 
 }  // namespace
 
-absl::StatusOr<Rig> Rig::Open(BenchOptions options, internal::Layout layout,
-                              std::optional<int> device) {
+absl::StatusOr<Rig> Rig::Open(BenchOptions options, internal::Layout layout, const MpiJob& job) {
   Rig rig = {std::move(options), std::move(layout)};
   const Fuse fuse("Opening the GPUs", TimeToStart(rig.options.deadline));
-  MPI_Comm_rank(MPI_COMM_WORLD, &rig.rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &rig.size);
+  rig.rank = job.rank();
+  rig.size = job.size();
+  rig.nccl_environment = gpu::NcclEnvironment::Read();
   MPI_Comm node = MPI_COMM_NULL;
   int local_rank = 0, local_size = 0;
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rig.rank, MPI_INFO_NULL, &node);
@@ -92,7 +92,7 @@ absl::StatusOr<Rig> Rig::Open(BenchOptions options, internal::Layout layout,
   MPI_Comm_free(&node);
   rig.one_machine = local_size == rig.size;
   COHORT_RETURN_IF_ERROR(
-      Agree(OpenDevice(rig, device, local_rank, local_size), rig.rank, rig.size));
+      Agree(OpenDevice(rig, job.device(), local_rank, local_size), rig.rank, rig.size));
   return rig;
 }
 
@@ -151,10 +151,7 @@ Fuse MeetingFuse(const BenchOptions& options) {
   return {"A meeting of the ranks", 2 * StepLimit(options)};
 }
 
-std::string FromFirstRank(std::string text, const BenchOptions& options) {
-  const Fuse fuse = MeetingFuse(options);
-  return Broadcast(std::move(text), 0);
-}
+std::string FromFirstRank(std::string text) { return Broadcast(std::move(text), 0); }
 
 void SetAside(std::shared_ptr<void> object) { new std::shared_ptr<void>(std::move(object)); }
 

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "gpu/device.h"
 #include "gpu/nccl.h"
+#include "gpu/nccl_settings.h"
 #include "pg/registry.h"
 #include "tools/mpi_job.h"
 #include "topology/layout.h"
@@ -52,8 +53,7 @@ struct Rig {
   };
 
   // Gives every rank the same failure.
-  static absl::StatusOr<Rig> Open(BenchOptions options, internal::Layout layout,
-                                  std::optional<int> device);
+  static absl::StatusOr<Rig> Open(BenchOptions options, internal::Layout layout, const MpiJob& job);
 
   // Starts `step` on all ranks at once, with the device current, and gives all the same outcome. A
   // step that hangs is left behind on its thread, so it must own whatever it uses.
@@ -75,13 +75,14 @@ struct Rig {
   bool one_machine = true;
   std::shared_ptr<const gpu::Device> device = {};
   const gpu::Nccl* nccl = nullptr;
+  gpu::NcclEnvironment nccl_environment = {};
 };
 
 // Hold one around MPI calls outside a step, or a frozen rank would keep the others there.
 Fuse MeetingFuse(const BenchOptions& options);
 
-// Rank 0's text, on every rank.
-std::string FromFirstRank(std::string text, const BenchOptions& options);
+// Rank 0's text, on every rank. It needs a MeetingFuse.
+std::string FromFirstRank(std::string text);
 
 // Keeps an object that has failed from ever being destroyed, which might hang.
 void SetAside(std::shared_ptr<void> object);

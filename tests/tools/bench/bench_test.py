@@ -102,6 +102,13 @@ def test_a_frozen_rank_ends_the_run_and_loses_no_earlier_section(bench):
     assert list(sections) == ["planning"]
 
 
+def test_a_stuck_driver_ends_the_run():
+    stuck = {"SIM_FAULT": "call=cuInit,action=hang"}
+    result = launch("sim", 0, BENCH, "--share_gpu", "--deadline=1s", env=stuck)
+    assert result.returncode == 3
+    assert "Opening the GPUs did not return" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "why"), [([], "No module named 'torch'"), (["--python=./none"], "cannot run ./none")]
 )
@@ -111,6 +118,12 @@ def test_pytorch_is_skipped_with_the_reason(bench, flags, why):
     assert result.returncode == 0
     assert why in sections["cycles"]["skipped"]["pytorch"]
     assert "cohort" in sections["cycles"]["figures"]
+
+
+def test_overlap_shows_channels_that_nccls_file_sets(bench, tmp_path):
+    (tmp_path / "nccl.conf").write_text("NCCL_MAX_NCHANNELS=1\n")
+    _, sections = bench("sim", 2, "--sections=overlap", NCCL_CONF_FILE=f"{tmp_path}/nccl.conf")
+    assert "NCCL_MAX_NCHANNELS is 1." in " ".join(sections["overlap"]["notes"])
 
 
 def test_planning_needs_no_gpu(bench):
