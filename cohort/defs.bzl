@@ -21,7 +21,8 @@ def _impl(ctx):
     inputs = _linker_inputs(ctx.attr.deps)
     owners = {input.owner: None for input in inputs}
     base = [ctx.attr.base[_ContentsInfo].file] if ctx.attr.base else []
-    objects = _objects(inputs, ctx.attr.base[_ContentsInfo].owners if base else {})
+    hosted = {input.owner: None for input in _linker_inputs(ctx.attr.host)}
+    objects = _objects(inputs, ctx.attr.base[_ContentsInfo].owners if base else hosted)
     companion = _objects(_linker_inputs(ctx.attr.companion), owners)
 
     script = ctx.actions.declare_file(ctx.label.name + ".map")
@@ -54,10 +55,9 @@ def _impl(ctx):
             "-Wl,--version-script=" + script.path,
             "-Wl,-soname," + name,
             "-Wl,-rpath,$ORIGIN",
-            "-Wl,-z,defs",
             # A thread that was left inside a stuck call may outlive a dlclose.
             "-Wl,-z,nodelete",
-        ],
+        ] + ([] if hosted else ["-Wl,-z,defs"]),
     ).library_to_link
     file = library.resolved_symlink_dynamic_library or library.dynamic_library
     return [
@@ -72,6 +72,7 @@ shared_library = rule(
         "base": attr.label(doc = "A library to link against; what it holds is left out.", providers = [_ContentsInfo]),
         "companion": attr.label_list(doc = "The deps of the library whose base this is.", providers = [CcInfo]),
         "deps": attr.label_list(providers = [CcInfo]),
+        "host": attr.label_list(doc = "For a plugin: what the program that loads it holds and exports, which is left out.", providers = [CcInfo]),
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
         "_exports": attr.label(default = ":exports.sh", allow_single_file = True),
     },

@@ -21,7 +21,7 @@ symbols() {
 
 # Of mangled names: the C API and namespace cohort, less its inner namespaces and hidden classes.
 public=$(symbols TDBR "${own[@]}" | awk '/^cohort_/ || (/^_ZNK?6cohort/ &&
-  !/^_ZNK?6cohort(8internal|3gpu|4nvls|[0-9]+[A-Za-z]+(4Impl|5State))/)')
+  !/^_ZNK?6cohort(8internal|3gpu|4nvls|7witness|[0-9]+[A-Za-z]+(4Impl|5State))/)')
 private=$(comm -23 <(symbols U "${companion[@]}") <(symbols TDBRWVu "${companion[@]}") |
   comm -12 - <(symbols TDBRWVu "${own[@]}") | comm -23 - <(echo "$public"))
 

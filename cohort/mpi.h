@@ -3,5 +3,7 @@
 
 // IWYU pragma: begin_exports
 #include "cohort/cohort.h"
+#if __cplusplus >= 202002L  // Or cohort.h has said why not.
 #include "pg/mpi.h"
+#endif
 // IWYU pragma: end_exports

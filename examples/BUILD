@@ -13,12 +13,36 @@ cc_binary(
 )
 
 cc_binary(
+    name = "transpose",
+    srcs = ["transpose.cc"],
+    deps = ["//cohort:mpi"],
+)
+
+[
+    cc_binary(
+        name = name.replace("_", "-"),
+        srcs = [
+            "elastic/{}.cc".format(name),
+            "elastic/value.h",
+        ],
+        deps = [
+            "//cohort",
+            "//gpu:device",
+        ],
+    )
+    for name in [
+        "survivor",
+        "weight_sync",
+    ]
+]
+
+cc_binary(
     name = "moe-trainer",
     srcs = glob(["moe/*"]),
     deps = [
         "//cohort:mpi",
         "//gpu:device",
-        "//tools:cli",
-        "//tools:mpi_job",
+        "//tools/common",
+        "//tools/common:mpi_job",
     ],
 )

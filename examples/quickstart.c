@@ -18,6 +18,7 @@ static cohort_error* Cycle(cohort_registry* registry, const cohort_info* info) {
   if (!error) error = cohort_barrier(tensor, NULL);
   if (!error)
     error = cohort_all_reduce(data, &replicas, &replicas, 1, COHORT_INT32, COHORT_SUM, NULL);
+  if (!error) error = cohort_synchronize(data, NULL);  // A result counts only after this.
   if (!error) error = cohort_destroy(registry, &report);
   if (!error) error = cohort_report_get_info(report, &outcome);
   if (!error && info->rank == 0) {

@@ -19,6 +19,7 @@ absl::Status Cycle(cohort::Registry& registry) {
   int replicas = 1;
   absl::Status status = tensor->Barrier();
   status.Update(data->AllReduce(&replicas, &replicas, 1, cohort::kInt32, cohort::kSum));
+  status.Update(data->Synchronize());  // A result counts only if this is OK.
 
   const cohort::Report report = registry.Destroy();
   if (!report.clean()) status.Update(absl::InternalError(report.ToString()));

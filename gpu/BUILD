@@ -4,13 +4,8 @@ package(default_visibility = [
     "//pg:__subpackages__",
     "//tests:__subpackages__",
     "//tools:__subpackages__",
+    "//witness:__pkg__",
 ])
-
-cc_library(
-    name = "status_macros",
-    hdrs = ["status_macros.h"],
-    deps = ["@cohort_deps//:absl"],
-)
 
 cc_library(
     name = "library",
@@ -26,7 +21,7 @@ cc_library(
     hdrs = ["driver.h"],
     deps = [
         ":library",
-        ":status_macros",
+        "//base:status",
         "@cohort_deps//:nvidia_headers",
     ],
 )
@@ -38,7 +33,7 @@ cc_library(
     deps = [
         ":library",
         ":nccl_version",
-        ":status_macros",
+        "//base:status",
         "@cohort_deps//:nvidia_headers",
     ],
 )
@@ -63,15 +58,43 @@ cc_library(
 )
 
 cc_library(
+    name = "nvml",
+    srcs = ["nvml.cc"],
+    hdrs = ["nvml.h"],
+    deps = [
+        ":device",
+        ":library",
+        ":nccl_settings",
+    ],
+)
+
+cc_library(
     name = "staging",
     srcs = ["staging.cc"],
     hdrs = ["staging.h"],
-    deps = [":device"],
+    deps = [
+        ":device",
+        "//base:mutex",
+    ],
 )
 
 cc_library(
     name = "capture",
     srcs = ["capture.cc"],
     hdrs = ["capture.h"],
-    deps = [":device"],
+    deps = [
+        ":device",
+        "//base:mutex",
+    ],
+)
+
+cc_library(
+    name = "nccl_device",
+    srcs = ["nccl_device.cc"],
+    hdrs = ["nccl_device.h"],
+    deps = [
+        ":capture",
+        ":nccl",
+        ":nccl_settings",
+    ],
 )

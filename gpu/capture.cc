@@ -10,7 +10,7 @@ absl::StatusOr<std::unique_ptr<CaptureProbe>> CaptureProbe::Create(
 }
 
 absl::Status CaptureProbe::Follow(CUstream stream) {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(mutex_);
   COHORT_ASSIGN_OR_RETURN(const bool following, IsCapturing(device(), stream_.get()));
   if (following) return absl::OkStatus();
   const Driver& driver = device().driver();
@@ -34,8 +34,8 @@ absl::StatusOr<bool> GraphCounter::Count(const Device& device, CUstream stream) 
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t capture = 0;
   CUgraph graph = nullptr;
-  COHORT_RETURN_IF_ERROR(COHORT_CU(driver, cuStreamGetCaptureInfo, stream, &status, &capture,
-                                   &graph, nullptr, nullptr, nullptr));
+  COHORT_RETURN_IF_ERROR(COHORT_CU(driver, cuStreamGetCaptureInfo_v2, stream, &status, &capture,
+                                   &graph, nullptr, nullptr));
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
     return absl::FailedPreconditionError("the stream's capture has been invalidated; end it");
   }

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "gpu/device.h"
 
 namespace cohort::gpu {
@@ -32,9 +32,9 @@ class CaptureProbe {
 
   const Device& device() const { return *stream_.get_deleter().device; }
 
-  std::mutex mutex_;
+  internal::Mutex mutex_;
   Stream stream_;
-  Event event_;
+  Event event_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Counts graphs for as long as they, or executables made from them, exist.

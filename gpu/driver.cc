@@ -2,7 +2,6 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/cord.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "gpu/library.h"
 
@@ -17,6 +16,7 @@ absl::StatusOr<Driver> LoadDriver() {
 #define COHORT_BIND(name) \
   library.Bind<CUDA_ERROR_NOT_SUPPORTED>(COHORT_SYMBOL_NAME(name), driver.name);
   COHORT_DRIVER_FUNCTIONS(COHORT_BIND)
+  COHORT_BIND(cuStreamGetCaptureInfo_v2)
 #undef COHORT_BIND
   driver.path = library.path();
   if (const absl::Status status = COHORT_CU(driver, cuInit, 0); !status.ok()) {
@@ -66,10 +66,8 @@ absl::Status Driver::Error(CUresult result, const char* function) const {
 }
 
 std::optional<CUresult> DriverCode(const absl::Status& status) {
-  const std::optional<absl::Cord> payload = status.GetPayload(kCodePayload);
-  int code = 0;
-  if (!payload || !absl::SimpleAtoi(std::string(*payload), &code)) return std::nullopt;
-  return static_cast<CUresult>(code);
+  const std::optional<int> code = NumberIn(status, kCodePayload);
+  return code ? std::optional(static_cast<CUresult>(*code)) : std::nullopt;
 }
 
 }  // namespace cohort::gpu

@@ -5,19 +5,20 @@
 #include <optional>
 #include <string>
 
-#include "gpu/status_macros.h"
+#include "base/status.h"
 
 // Every CUDA driver function that Cohort, its tools and its tests call.
 // clang-format off
 #define COHORT_DRIVER_FUNCTIONS(X)                                                                 \
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName)                                                \
   X(cuDeviceGet) X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDeviceGetUuid) X(cuDeviceGetAttribute) \
+  X(cuDeviceGetPCIBusId) X(cuMemGetAddressRange) X(cuPointerGetAttribute)                          \
   X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuDevicePrimaryCtxGetState)           \
   X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxSynchronize) X(cuCtxGetStreamPriorityRange)         \
   X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamQuery) X(cuStreamSynchronize)         \
   X(cuStreamWaitEvent) X(cuLaunchHostFunc)                                                         \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize)        \
-  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamIsCapturing) X(cuStreamGetCaptureInfo)   \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamIsCapturing)                             \
   X(cuThreadExchangeStreamCaptureMode)                                                             \
   X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphExecDestroy) X(cuGraphDestroy)          \
   X(cuUserObjectCreate) X(cuUserObjectRelease) X(cuGraphRetainUserObject)                          \
@@ -52,6 +53,9 @@ struct Driver {
 #define COHORT_MEMBER(name) decltype(&::name) name = nullptr;
   COHORT_DRIVER_FUNCTIONS(COHORT_MEMBER)
 #undef COHORT_MEMBER
+  // CUDA 13's header maps this call to a version that drivers before 12.3 lack.
+  CUresult (*cuStreamGetCaptureInfo_v2)(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*,
+                                        const CUgraphNode** dependencies, size_t* count) = nullptr;
 };
 
 // The driver's own code behind a status from COHORT_CU.

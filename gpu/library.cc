@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
 namespace cohort::gpu {
@@ -18,6 +20,13 @@ void* Library::Find(const char* name) const { return dlsym(handle_, name); }
 std::string Library::path() const {
   link_map* map = nullptr;
   return dlinfo(handle_, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
+}
+
+std::optional<int> NumberIn(const absl::Status& status, std::string_view payload) {
+  const std::optional<absl::Cord> text = status.GetPayload(payload);
+  int number = 0;
+  if (!text || !absl::SimpleAtoi(std::string(*text), &number)) return std::nullopt;
+  return number;
 }
 
 }  // namespace cohort::gpu

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 
@@ -34,5 +36,8 @@ class Library {
 
   void* handle_;
 };
+
+// The result code that a library's table has left in a status, as this payload.
+std::optional<int> NumberIn(const absl::Status& status, std::string_view payload);
 
 }  // namespace cohort::gpu

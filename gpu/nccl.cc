@@ -4,6 +4,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "gpu/library.h"
 
@@ -12,11 +13,21 @@ namespace {
 
 static_assert(offsetof(NcclConfig, net_name) == offsetof(ncclConfig_t, netName));
 static_assert(offsetof(NcclConfig, collnet_enable) == offsetof(ncclConfig_t, collnetEnable));
+static_assert(offsetof(NcclConfig, traffic_class) == offsetof(ncclConfig_t, trafficClass));
+static_assert(offsetof(NcclConfig, cta_policy) == offsetof(ncclConfig_t, CTAPolicy));
+static_assert(offsetof(NcclConfig, nvls_ctas) == offsetof(ncclConfig_t, nvlsCTAs));
+static_assert(offsetof(NcclConfig, nvlink_centric_sched) ==
+              offsetof(ncclConfig_t, nvlinkCentricSched));
+#if NCCL_VERSION_CODE >= 23007
+static_assert(offsetof(NcclConfig, graph_stream_ordering) ==
+              offsetof(ncclConfig_t, graphStreamOrdering));
+#endif
 #if NCCL_VERSION_CODE >= 23200
 static_assert(offsetof(NcclConfig, nvls_host_mode) == offsetof(ncclConfig_t, nvlsHostMode));
 #endif
 
 constexpr const char* kNoText = nullptr;
+constexpr std::string_view kCodePayload = "cohort/nccl-result";
 
 absl::StatusOr<Nccl> LoadNccl() {
   COHORT_ASSIGN_OR_RETURN(const Library library, Library::Open("libnccl.so.2"));
@@ -69,7 +80,14 @@ absl::Status Nccl::Error(ncclResult_t result, const char* function) const {
       absl::StripAsciiWhitespace(absl::NullSafeStringView(ncclGetLastError(nullptr)));
   if (!detail.empty()) absl::StrAppend(&message, " [NCCL's last warning: ", detail, "]");
   if (detail.empty()) absl::StrAppend(&message, "; NCCL_DEBUG=WARN says more");
-  return absl::Status(StatusCodeOf(result), message);
+  absl::Status status(StatusCodeOf(result), message);
+  status.SetPayload(kCodePayload, absl::Cord(absl::StrCat(static_cast<int>(result))));
+  return status;
+}
+
+std::optional<ncclResult_t> NcclCode(const absl::Status& status) {
+  const std::optional<int> code = NumberIn(status, kCodePayload);
+  return code ? std::optional(static_cast<ncclResult_t>(*code)) : std::nullopt;
 }
 
 }  // namespace cohort::gpu

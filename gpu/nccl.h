@@ -4,22 +4,23 @@
 
 #include <climits>
 #include <cstdint>
+#include <optional>
 #include <string>
 
+#include "base/status.h"
 #include "gpu/nccl_version.h"
-#include "gpu/status_macros.h"
 
 // Every NCCL function that Cohort, its tools and its tests call, and that nccl.h has had
 // since 2.27.
 // clang-format off
 #define COHORT_NCCL_FUNCTIONS(X)                                                                   \
   X(ncclGetVersion) X(ncclGetUniqueId) X(ncclCommInitRankConfig) X(ncclCommInitRankScalable)       \
-  X(ncclCommShrink) X(ncclCommFinalize) X(ncclCommDestroy) X(ncclCommAbort)                        \
+  X(ncclCommSplit) X(ncclCommShrink) X(ncclCommFinalize) X(ncclCommDestroy) X(ncclCommAbort)       \
   X(ncclCommGetAsyncError) X(ncclCommCount) X(ncclCommUserRank) X(ncclCommCuDevice)                \
   X(ncclCommRegister) X(ncclCommDeregister) X(ncclCommWindowRegister) X(ncclCommWindowDeregister)  \
-  X(ncclMemAlloc) X(ncclMemFree) X(ncclGroupStart) X(ncclGroupEnd)                                 \
+  X(ncclMemAlloc) X(ncclMemFree) X(ncclGroupStart) X(ncclGroupEnd) X(ncclGroupSimulateEnd)         \
   X(ncclAllReduce) X(ncclAllGather) X(ncclReduceScatter) X(ncclBroadcast) X(ncclReduce)            \
-  X(ncclSend) X(ncclRecv)
+  X(ncclRedOpCreatePreMulSum) X(ncclRedOpDestroy) X(ncclSend) X(ncclRecv)
 // clang-format on
 
 // Calls an NCCL function and gives its result as a status that names it. ncclInProgress is OK.
@@ -32,12 +33,13 @@ namespace cohort::gpu {
 struct NcclConfig {
   static constexpr int kUnset = INT_MIN;
   static constexpr int kNvlsOff = INT_MAX;
+  static constexpr int kMostCtas = INT_MAX;  // NCCL cuts it to its own limit, which is its default.
 
   ncclConfig_t* get() { return reinterpret_cast<ncclConfig_t*>(this); }
 
   size_t size = sizeof(NcclConfig);
   unsigned magic = 0xcafebeef;
-  unsigned version = kNcclNvlsHostMode;
+  unsigned version = nccl::kNvlsHostMode.from;
   int blocking = kUnset;
   int cga_cluster_size = kUnset;
   int min_ctas = kUnset;
@@ -47,8 +49,16 @@ struct NcclConfig {
   int traffic_class = kUnset;
   const char* comm_name = nullptr;  // NCCL keeps the pointer, not a copy.
   int collnet_enable = kUnset;
-  int unused[13] = {kUnset, kUnset, kUnset, kUnset, kUnset, kUnset, kUnset,
-                    kUnset, kUnset, kUnset, kUnset, kUnset, kUnset};
+  int cta_policy = kUnset;
+  int shrink_share = kUnset;
+  int nvls_ctas = kUnset;
+  int n_channels_per_net_peer = kUnset;
+  int nvlink_centric_sched = kUnset;
+  int graph_usage_mode = kUnset;
+  int num_rma_ctx = kUnset;
+  int max_p2p_peers = kUnset;
+  int graph_stream_ordering = kUnset;
+  int unused[4] = {kUnset, kUnset, kUnset, kUnset};
   int nvls_host_mode = kUnset;
 };
 
@@ -79,5 +89,8 @@ struct Nccl {
   ncclResult_t (*ncclCommResume)(ncclComm_t) = nullptr;
   ncclResult_t (*ncclCommMemStats)(ncclComm_t, MemoryStat, uint64_t* value) = nullptr;
 };
+
+// NCCL's own code behind a status from COHORT_NCCL.
+std::optional<ncclResult_t> NcclCode(const absl::Status& status);
 
 }  // namespace cohort::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -16,6 +17,8 @@ class NcclEnvironment {
 
   // From the environment as it is now, or else from the first line of the files that sets it.
   std::optional<std::string> Get(const char* name) const;
+  // The same as NCCL reads a number. Nothing if it is unset or starts with no number.
+  std::optional<int64_t> Number(const char* name) const;
   // The file from which Get takes the variable, if it takes it from one.
   std::optional<std::string> FileOf(const char* name) const;
 
@@ -26,6 +29,18 @@ class NcclEnvironment {
   };
 
   std::map<std::string, Line> in_files_;
+};
+
+// Turns NVLS off for the communicators that are made while it lives, on NCCL 2.29.7 to 2.31.
+class ScopedNvlsOff {
+ public:
+  ScopedNvlsOff();
+  ~ScopedNvlsOff();
+  ScopedNvlsOff(const ScopedNvlsOff&) = delete;
+  ScopedNvlsOff& operator=(const ScopedNvlsOff&) = delete;
+
+ private:
+  std::optional<std::string> before_;
 };
 
 // NCCL compares none of these, and ranks that differ in one may hang or corrupt data.
@@ -51,6 +66,14 @@ inline constexpr OverridingSetting kOverridingSettings[] = {
     {"NCCL_MIN_CTAS", "GroupOptions::min_ctas"},
     {"NCCL_MAX_CTAS", "GroupOptions::max_ctas"},
     {"NCCL_CGA_CLUSTER_SIZE", "GroupOptions::cga_cluster_size"},
+    {"NCCL_CTA_POLICY", "GroupOptions::cta_policy"},
+    {"NCCL_NVLS_NCHANNELS", "GroupOptions::nvls_ctas"},
+    {"NCCL_NCHANNELS_PER_NET_PEER", "GroupOptions::n_channels_per_net_peer"},
+    {"NCCL_NVLINK_UTIL_CENTRIC_SCHED_ENABLE", "GroupOptions::nvlink_centric_sched"},
+    {"NCCL_GRAPH_MIXING_SUPPORT", "GroupOptions::graph_usage_mode"},
+    {"NCCL_NUM_RMA_CTX", "GroupOptions::num_rma_ctx"},
+    {"NCCL_P2P_MAX_PEERS", "GroupOptions::max_p2p_peers"},
+    {"NCCL_GRAPH_STREAM_ORDERING", "GroupOptions::graph_stream_ordering"},
     {"NCCL_NET", "GroupOptions::net_name"},
     {"NCCL_COLLNET_ENABLE", "GroupOptions::sharp"}};
 

@@ -18,8 +18,8 @@ size_t BlockBytes(size_t capacity) {
 }
 
 // Events cannot be waited for with a deadline, so waits poll.
-bool Pause(absl::Time deadline) {
-  if (absl::Now() >= deadline) return false;
+bool Pause(internal::Instant deadline) {
+  if (internal::Now() >= deadline) return false;
   absl::SleepFor(absl::Microseconds(100));
   return true;
 }
@@ -29,7 +29,7 @@ bool Pause(absl::Time deadline) {
 StagingPool::StagingPool(std::shared_ptr<const Device> device, size_t capacity)
     : device_(std::move(device)), capacity_(capacity), block_bytes_(BlockBytes(capacity)) {}
 
-StagingPool::~StagingPool() { Drain(absl::Now()).IgnoreError(); }
+StagingPool::~StagingPool() { Drain(internal::Now()).IgnoreError(); }
 
 absl::StatusOr<bool> StagingPool::Reclaim() {
   const Driver& driver = device_->driver();
@@ -85,7 +85,7 @@ absl::Status StagingPool::Enqueue(Block& block, CUdeviceptr destination, const s
 }
 
 absl::Status StagingPool::Copy(void* destination, const void* source, size_t bytes, CUstream stream,
-                               absl::Time deadline) {
+                               internal::Instant deadline) {
   if (bytes == 0) return absl::OkStatus();
   if (destination == nullptr || source == nullptr) {
     return absl::InvalidArgumentError("a staged copy needs a source and a destination, not null");
@@ -105,8 +105,8 @@ absl::Status StagingPool::Copy(void* destination, const void* source, size_t byt
 
   size_t done = 0;
   do {
-    const std::unique_lock lock(mutex_, absl::ToChronoTime(deadline));
-    if (!lock) break;
+    if (!mutex_.try_lock()) continue;
+    const internal::MutexLock lock(mutex_, std::adopt_lock);
     if (draining_) {
       return absl::FailedPreconditionError("the staging pool was drained and takes no more copies");
     }
@@ -125,12 +125,12 @@ absl::Status StagingPool::Copy(void* destination, const void* source, size_t byt
       done, " of ", bytes, " bytes queued; see what holds up their stream, or raise the capacity"));
 }
 
-absl::Status StagingPool::Drain(absl::Time deadline) {
+absl::Status StagingPool::Drain(internal::Instant deadline) {
   const ScopedContext current(*device_);
   const ScopedRelaxedCapture relaxed(*device_);
   do {
-    const std::unique_lock lock(mutex_, absl::ToChronoTime(deadline));
-    if (!lock) break;
+    if (!mutex_.try_lock()) continue;
+    const internal::MutexLock lock(mutex_, std::adopt_lock);
     draining_ = true;
     COHORT_ASSIGN_OR_RETURN(const bool all_idle, Reclaim());
     if (!all_idle) continue;

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/time/time.h"
+#include "base/mutex.h"
 #include "gpu/device.h"
 
 namespace cohort::gpu {
@@ -27,12 +27,12 @@ class StagingPool {
   // A large copy goes in parts, of which some may have been queued when it fails.
   // Refused during graph capture, since a replay would read a buffer that has been reused.
   absl::Status Copy(void* destination, const void* source, size_t bytes, CUstream stream,
-                    absl::Time deadline);
+                    internal::Instant deadline);
 
   // Refuses further copies, waits for those under way and frees all buffers. Can be repeated.
-  absl::Status Drain(absl::Time deadline);
+  absl::Status Drain(internal::Instant deadline);
 
-  size_t bytes() const { return bytes_; }  // Now allocated.
+  size_t bytes() const { return bytes_; }  // Allocated at present.
 
  private:
   // Filled from the front, and reused once all its copies have run. All have one size, so none is
@@ -44,21 +44,23 @@ class StagingPool {
     bool lost = false;  // It is read by a copy that has no event.
   };
 
-  // These need the lock and the context.
-  absl::StatusOr<bool> Reclaim();                 // Whether all blocks are idle now.
-  absl::StatusOr<Block*> FindRoom(size_t bytes);  // Null if the pool is full.
+  // These need the device current.
+  absl::StatusOr<bool> Reclaim()
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Whether all blocks are idle now.
+  absl::StatusOr<Block*> FindRoom(size_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Null if the pool is full.
   absl::Status Enqueue(Block& block, CUdeviceptr destination, const std::byte* source, size_t bytes,
-                       CUstream stream);
+                       CUstream stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<const Device> device_;
   const size_t capacity_;
   const size_t block_bytes_;
   std::atomic<size_t> bytes_ = 0;
 
-  std::timed_mutex mutex_;
-  std::deque<Block> blocks_;
-  std::vector<Event> spare_events_;
-  bool draining_ = false;
+  internal::Mutex mutex_;
+  std::deque<Block> blocks_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Event> spare_events_ ABSL_GUARDED_BY(mutex_);
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace cohort::gpu

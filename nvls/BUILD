@@ -1,5 +1,3 @@
-load("//third_party:unity.bzl", "unity_library")
-
 package(default_visibility = [
     "//pg:__subpackages__",
     "//tests:__subpackages__",
@@ -10,47 +8,16 @@ cc_library(
     name = "budget",
     srcs = ["budget.cc"],
     hdrs = ["budget.h"],
-    deps = ["@cohort_deps//:absl"],
-)
-
-unity_library(
-    name = "growth",
-    srcs = [
-        "growth.cc",
-        "resource.cc",
-    ],
-    hdrs = [
-        "growth.h",
-        "resource.h",
-    ],
-)
-
-# Free of Abseil, since cohort-watch injects it into other people's programs.
-unity_library(
-    name = "driver_tap",
-    srcs = [
-        "driver_tally.cc",
-        "driver_tap.cc",
-    ],
-    hdrs = [
-        "driver_tally.h",
-        "driver_tap.h",
-    ],
-    linkopts = ["-ldl"],
-    deps = [
-        ":growth",
-        "@cohort_deps//:nvidia_headers",
-    ],
+    deps = ["//gpu:nccl_version"],
 )
 
 cc_library(
-    name = "witness",
-    srcs = ["witness.cc"],
-    hdrs = ["witness.h"],
+    name = "account",
+    srcs = ["account.cc"],
+    hdrs = ["account.h"],
     deps = [
-        ":driver_tap",
-        ":growth",
-        "//gpu:device",
+        "//base:mutex",
+        "//witness:driver_tap",
     ],
 )
 
@@ -58,7 +25,6 @@ cc_library(
     name = "holdings",
     srcs = ["holdings.cc"],
     hdrs = ["holdings.h"],
-    visibility = ["//tests:__subpackages__"],
     deps = ["//gpu:device"],
 )
 
@@ -74,11 +40,14 @@ cc_library(
 )
 
 cc_library(
-    name = "mailbox",
-    srcs = ["mailbox.cc"],
-    hdrs = ["mailbox.h"],
+    name = "descriptor_channel",
+    srcs = ["descriptor_channel.cc"],
+    hdrs = ["descriptor_channel.h"],
     visibility = ["//tests:__subpackages__"],
-    deps = ["//gpu:status_macros"],
+    deps = [
+        "//base:clock",
+        "//base:status",
+    ],
 )
 
 cc_library(
@@ -87,8 +56,36 @@ cc_library(
     hdrs = ["symmetric.h"],
     deps = [
         ":capability",
+        ":descriptor_channel",
         ":holdings",
-        ":mailbox",
+        "//base:mutex",
         "//gpu:device",
+    ],
+)
+
+cc_library(
+    name = "share",
+    srcs = ["share.cc"],
+    hdrs = ["share.h"],
+    deps = [":budget"],
+)
+
+cc_library(
+    name = "slot_holder",
+    srcs = ["slot_holder.cc"],
+    hdrs = ["slot_holder.h"],
+    deps = [
+        ":account",
+        "@cohort_deps//:absl",
+    ],
+)
+
+cc_library(
+    name = "rehearsal",
+    srcs = ["rehearsal.cc"],
+    hdrs = ["rehearsal.h"],
+    deps = [
+        ":holdings",
+        "//gpu:nccl",
     ],
 )

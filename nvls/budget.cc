@@ -6,17 +6,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "gpu/nccl_version.h"
 
 namespace cohort::nvls {
 namespace {
 
-// Versions, as ncclGetVersion gives them.
-constexpr int kNvlsForPairs = 22807;      // Before it, NVLS needs three local GPUs.
-constexpr int kNoWindowForPairs = 22907;  // From it, a window's multicast object needs three.
-constexpr int kOneObject = 23200;         // From it, credits, data and buffers share an object.
-
 bool UsesNvls(int nccl_version, int local_members) {
-  return local_members >= (nccl_version >= kNvlsForPairs ? 2 : 3);
+  return local_members >= (gpu::nccl::kNvlsForPairs.In(nccl_version) ? 2 : 3);
 }
 
 void Merge(std::vector<Demand>& demands, Demand demand) {
@@ -35,16 +31,16 @@ void Merge(std::vector<Demand>& demands, Demand demand) {
 
 int CommunicatorSlots(int nccl_version, int local_members) {
   if (!UsesNvls(nccl_version, local_members)) return 0;
-  return nccl_version >= kOneObject ? 1 : 2;
+  return gpu::nccl::kOneMulticastObject.In(nccl_version) ? 1 : 2;
 }
 
 int WindowSlots(int nccl_version, int local_members) {
-  if (nccl_version >= kNoWindowForPairs && local_members < 3) return 0;
-  return UsesNvls(nccl_version, local_members) ? 1 : 0;
+  return local_members >= (gpu::nccl::kWindowSlotForPairs.In(nccl_version) ? 2 : 3) ? 1 : 0;
 }
 
 int RegisteredBufferSlots(int nccl_version, int local_members) {
-  return UsesNvls(nccl_version, local_members) && nccl_version < kOneObject ? 1 : 0;
+  if (gpu::nccl::kOneMulticastObject.In(nccl_version)) return 0;
+  return UsesNvls(nccl_version, local_members) ? 1 : 0;
 }
 
 void AddDemand(std::vector<Demand>& demands, int nccl_version, std::string_view name,

@@ -9,7 +9,9 @@
 
 namespace cohort::nvls {
 
-inline constexpr int kDefaultSlots = 128;  // As reported for 8xH200; no call tells.
+// No call tells a pool's size. These are users' reports, for 8 H200s and for a rack of 72 GPUs.
+inline constexpr int kDefaultSlots = 128;
+inline constexpr int kDefaultRackSlots = 1024;
 
 // The multicast slots that one communicator takes in an NVLink domain that holds `local_members`
 // of its members, once it has run a collective tuned to NVLS.

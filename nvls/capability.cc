@@ -2,23 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "nvls/holdings.h"
 
 namespace cohort::nvls {
 namespace {
 
+constexpr std::string_view kBindPayload = "cohort/bind-failure";
 constexpr int kOldestMulticastDriver = 12010;
 // With this much free, a call that binds memory which already exists was not short of memory.
 constexpr size_t kAmpleBytes = 64 << 20;
-
-// Whether NCCL reads the text as the number zero.
-bool IsZero(const std::string& text) {
-  char* end = nullptr;
-  return std::strtoll(text.c_str(), &end, 0) == 0 && end != text.c_str();
-}
 
 absl::StatusOr<CUdevice> SecondDevice(const gpu::Device& device) {
   const gpu::Driver& driver = device.driver();
@@ -95,7 +90,7 @@ absl::Status MulticastSupport(const gpu::Device& device) {
 
 absl::Status NvlsSupport(const gpu::Device& device, const gpu::NcclEnvironment& environment) {
   COHORT_RETURN_IF_ERROR(MulticastSupport(device));
-  if (IsZero(environment.Get("NCCL_NVLS_ENABLE").value_or(""))) {
+  if (environment.Number("NCCL_NVLS_ENABLE") == 0) {
     return absl::FailedPreconditionError("NCCL_NVLS_ENABLE=0 turns NVLS off; unset it to use NVLS");
   }
   return absl::OkStatus();
@@ -143,6 +138,16 @@ absl::Status BindError(BindFailure failure, const absl::Status& error) {
     code = absl::StatusCode::kResourceExhausted;
   }
   return {code, absl::StrCat(Explain(failure), " (", error.message(), ")")};
+}
+
+absl::Status WithBindFailure(BindFailure failure, absl::Status error) {
+  error.SetPayload(kBindPayload, absl::Cord(std::string(1, static_cast<char>(failure))));
+  return error;
+}
+
+std::optional<BindFailure> BindFailureOf(const absl::Status& status) {
+  const std::optional<absl::Cord> payload = status.GetPayload(kBindPayload);
+  return payload ? std::optional(static_cast<BindFailure>((*payload)[0])) : std::nullopt;
 }
 
 Probe ProbeSlots(const std::shared_ptr<const gpu::Device>& device, int wanted) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "gpu/device.h"
@@ -26,6 +27,10 @@ BindFailure Diagnose(const gpu::Device& device, const absl::Status& error);
 
 // The error, explained: ResourceExhausted for slots or memory, Unavailable for the fabric.
 absl::Status BindError(BindFailure failure, const absl::Status& error);
+
+// Marks an error as one of a bind, in a way that reaches other ranks; and reads the mark.
+absl::Status WithBindFailure(BindFailure failure, absl::Status error);
+std::optional<BindFailure> BindFailureOf(const absl::Status& status);
 
 struct Probe {
   int slots = 0;                             // How many could be bound at once.

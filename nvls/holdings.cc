@@ -24,6 +24,24 @@ absl::StatusOr<CUmemAllocationProp> MemoryProperties(const gpu::Device& device) 
   return properties;
 }
 
+std::optional<Allocation> AllocationAt(const gpu::Device& device, const void* address) {
+  const gpu::Driver& driver = device.driver();
+  // Both stay zero for an address that the driver does not know.
+  uint64_t handle_types = 0;
+  CUmemoryPool pool = nullptr;
+  driver.cuPointerGetAttribute(&handle_types, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+                               gpu::Address(address));
+  if (handle_types == 0) return std::nullopt;
+  driver.cuPointerGetAttribute(&pool, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, gpu::Address(address));
+  if (pool != nullptr) return std::nullopt;
+  CUdeviceptr start = 0;
+  size_t bytes = 0;
+  if (driver.cuMemGetAddressRange(&start, &bytes, gpu::Address(address)) != CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  return Allocation{reinterpret_cast<std::byte*>(start), bytes};
+}
+
 Handle Holdings::Own(Handle handle) {
   undo_.emplace_back([this, handle] { return COHORT_CU(driver(), cuMemRelease, handle); });
   return handle;
@@ -48,19 +66,52 @@ absl::StatusOr<Handle> Holdings::Import(void* shareable, CUmemAllocationHandleTy
   return Own(handle);
 }
 
-absl::StatusOr<void*> Holdings::Map(Handle handle, size_t bytes, size_t alignment) {
+absl::StatusOr<CUdeviceptr> Holdings::Reserve(size_t bytes, size_t alignment) {
   CUdeviceptr address = 0;
   COHORT_RETURN_IF_ERROR(
       COHORT_CU(driver(), cuMemAddressReserve, &address, bytes, alignment, 0, 0));
   undo_.emplace_back([=, this] { return COHORT_CU(driver(), cuMemAddressFree, address, bytes); });
+  return address;
+}
+
+absl::Status Holdings::MapAt(CUdeviceptr address, Handle handle, size_t bytes) {
   COHORT_RETURN_IF_ERROR(COHORT_CU(driver(), cuMemMap, address, bytes, 0, handle, 0));
   undo_.emplace_back([=, this] { return COHORT_CU(driver(), cuMemUnmap, address, bytes); });
   CUmemAccessDesc access = {};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   access.location.id = device_->ordinal();
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  COHORT_RETURN_IF_ERROR(COHORT_CU(driver(), cuMemSetAccess, address, bytes, &access, 1));
+  return COHORT_CU(driver(), cuMemSetAccess, address, bytes, &access, 1);
+}
+
+absl::StatusOr<void*> Holdings::Map(Handle handle, size_t bytes, size_t alignment) {
+  COHORT_ASSIGN_OR_RETURN(const CUdeviceptr address, Reserve(bytes, alignment));
+  COHORT_RETURN_IF_ERROR(MapAt(address, handle, bytes));
   return reinterpret_cast<void*>(address);
+}
+
+absl::StatusOr<Holdings::Mirror> Holdings::MapAgain(const void* start, size_t bytes) {
+  const auto* const first = static_cast<const std::byte*>(start);
+  std::vector<Allocation> parts;
+  for (const std::byte* next = first; next < first + bytes;) {
+    const std::optional<Allocation> part = AllocationAt(*device_, next);
+    if (!part) return absl::InvalidArgumentError("the buffer reaches beyond its allocation");
+    parts.push_back(*part);
+    next = part->start + part->bytes;
+  }
+  const Allocation lead = parts.front();  // Mapped once more, in front.
+  parts.insert(parts.begin(), lead);
+  COHORT_ASSIGN_OR_RETURN(
+      const CUdeviceptr reserved,
+      Reserve(lead.bytes + (parts.back().start + parts.back().bytes - lead.start), 0));
+  for (CUdeviceptr address = reserved; const Allocation& part : parts) {
+    Handle handle = 0;
+    COHORT_RETURN_IF_ERROR(COHORT_CU(driver(), cuMemRetainAllocationHandle, &handle, part.start));
+    COHORT_RETURN_IF_ERROR(MapAt(address, Own(handle), part.bytes));
+    address += part.bytes;
+  }
+  auto* const allocation = reinterpret_cast<std::byte*>(reserved + lead.bytes);
+  return Mirror{allocation, allocation + (first - lead.start)};
 }
 
 absl::Status Holdings::Bind(Handle multicast, Handle memory, size_t bytes) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "gpu/device.h"
@@ -17,10 +18,24 @@ absl::StatusOr<bool> HasAttribute(const gpu::Driver& driver, CUdevice device,
 // Pinned memory on the device, as NCCL needs it for registration.
 absl::StatusOr<CUmemAllocationProp> MemoryProperties(const gpu::Device& device);
 
+struct Allocation {
+  std::byte* start = nullptr;
+  size_t bytes = 0;
+};
+
+// The mapping that holds an address, if it is of shareable memory from cuMemCreate, as
+// ncclMemAlloc's is. The device must be current.
+std::optional<Allocation> AllocationAt(const gpu::Device& device, const void* address);
+
 // The driver's virtual-memory calls, each of which enrols its own release. The device must be
 // current for all but Release. Not thread-safe.
 class Holdings {
  public:
+  struct Mirror {
+    std::byte* allocation;  // Where the first allocation starts. What lies before is mapped too.
+    std::byte* same;        // Where the range that was asked for starts.
+  };
+
   explicit Holdings(std::shared_ptr<const gpu::Device> device) : device_(std::move(device)) {}
   ~Holdings() { Release().IgnoreError(); }
   Holdings(const Holdings&) = delete;
@@ -33,6 +48,9 @@ class Holdings {
   // Reserves an address range, maps the handle there and lets the device read and write it.
   absl::StatusOr<void*> Map(Handle handle, size_t bytes, size_t alignment);
 
+  // Maps the allocations behind a range a second time. AllocationAt must know them.
+  absl::StatusOr<Mirror> MapAgain(const void* start, size_t bytes);
+
   // Blocks until all devices have been added to the object, as does mapping it.
   absl::Status Bind(Handle multicast, Handle memory, size_t bytes);
 
@@ -42,6 +60,8 @@ class Holdings {
  private:
   const gpu::Driver& driver() const { return device_->driver(); }
   Handle Own(Handle handle);
+  absl::StatusOr<CUdeviceptr> Reserve(size_t bytes, size_t alignment);
+  absl::Status MapAt(CUdeviceptr address, Handle handle, size_t bytes);
 
   const std::shared_ptr<const gpu::Device> device_;
   std::vector<std::function<absl::Status()>> undo_;

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
-#include <mutex>
 #include <optional>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "base/mutex.h"
 #include "nvls/capability.h"
+#include "nvls/descriptor_channel.h"
 #include "nvls/holdings.h"
-#include "nvls/mailbox.h"
 
 namespace cohort::nvls {
 namespace {
@@ -47,7 +47,7 @@ class SymmetricMemory::Member {
     int size = 0;
     size_t bytes = 0;
     bool multicast = false;
-    absl::Time deadline;
+    internal::Instant deadline;
   };
   using Step = absl::StatusOr<std::string> (Member::*)(const Call&, const Values&);
 
@@ -55,7 +55,7 @@ class SymmetricMemory::Member {
       : device_(device), driver_(device->driver()), held_(std::move(device)) {}
 
   absl::StatusOr<std::string> Perform(Step step, const Call& call, const Values& values) {
-    const std::lock_guard lock(mutex_);
+    const internal::MutexLock lock(mutex_);
     if (released_) return absl::CancelledError("the symmetric memory has been released");
     const gpu::ScopedContext current(*device_);
     const gpu::ScopedRelaxedCapture relaxed(*device_);
@@ -89,13 +89,14 @@ class SymmetricMemory::Member {
     return Request{.terms = absl::StrCat(call.bytes, " bytes ", call.multicast ? "with" : "without",
                                          " multicast, in units of ", unit_),
                    .gpu = absl::BytesToHexString({uuid.bytes, sizeof(uuid.bytes)}),
-                   .host = Mailbox::Reach()}
+                   .host = DescriptorChannel::Reach()}
         .Encode();
   }
 
   // Makes this member's memory, and the first member the multicast object. Gives the way to them:
-  // fabric handles, or a mailbox's address.
-  absl::StatusOr<std::string> Create(const Call& call, const Values& requests) {
+  // fabric handles, or a channel's address.
+  absl::StatusOr<std::string> Create(const Call& call, const Values& requests)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     COHORT_RETURN_IF_ERROR(Compare(call, requests));
     COHORT_RETURN_IF_ERROR(CreateMemory());
     addresses_.resize(call.size);
@@ -122,25 +123,27 @@ class SymmetricMemory::Member {
       }
     }
     if (over_fabric()) return fabric_handles;
-    COHORT_ASSIGN_OR_RETURN(mailbox_, Mailbox::Open());
-    return mailbox_->address();
+    COHORT_ASSIGN_OR_RETURN(channel_, DescriptorChannel::Open());
+    return channel_->address();
   }
 
-  absl::StatusOr<std::string> Send(const Call& call, const Values& ways) {
+  absl::StatusOr<std::string> Send(const Call& call, const Values& ways)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ways_ = ways;
-    for (int peer = 0; mailbox_ && peer < call.size; ++peer) {
+    for (int peer = 0; channel_ && peer < call.size; ++peer) {
       if (peer == call.rank) continue;
-      COHORT_RETURN_IF_ERROR(mailbox_->Send(ways[peer], call.rank, exported_, call.deadline));
+      COHORT_RETURN_IF_ERROR(channel_->Send(ways[peer], call.rank, exported_, call.deadline));
     }
     exported_.clear();
     return "";
   }
 
   // Maps the peers' memory, and adds this device to the multicast object.
-  absl::StatusOr<std::string> Import(const Call& call, const Values&) {
+  absl::StatusOr<std::string> Import(const Call& call, const Values&)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Letters letters;
-    if (mailbox_) {
-      COHORT_ASSIGN_OR_RETURN(letters, mailbox_->Collect(call.deadline));
+    if (channel_) {
+      COHORT_ASSIGN_OR_RETURN(letters, channel_->Collect(call.deadline));
     }
     for (int peer = 0; peer < call.size; ++peer) {
       if (peer == call.rank) continue;
@@ -158,30 +161,32 @@ class SymmetricMemory::Member {
 
   // Mapping and binding block, with no timeout, until all devices have been added, which the
   // exchange before has confirmed. Binding comes last so that Release begins with unbinding.
-  absl::StatusOr<std::string> MapMulticast(const Call&, const Values&) {
+  absl::StatusOr<std::string> MapMulticast(const Call&, const Values&)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const absl::StatusOr<void*> address = held_.Map(object_, bytes_, unit_);
     COHORT_RETURN_IF_ERROR(Diagnosed(address.status()));
     multicast_address_ = *address;
     return "";
   }
 
-  absl::StatusOr<std::string> Bind(const Call&, const Values&) {
+  absl::StatusOr<std::string> Bind(const Call&, const Values&)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     COHORT_RETURN_IF_ERROR(Diagnosed(held_.Bind(object_, memory_, bytes_)));
     return "";
   }
 
   void Finish(SymmetricMemory& result) {
-    const std::lock_guard lock(mutex_);
-    mailbox_.reset();
+    const internal::MutexLock lock(mutex_);
+    channel_.reset();
     result.bytes_ = bytes_;
     result.peers_ = addresses_;
     result.multicast_ = multicast_address_;
   }
 
   absl::Status Release() {
-    const std::lock_guard lock(mutex_);
+    const internal::MutexLock lock(mutex_);
     released_ = true;
-    mailbox_.reset();
+    channel_.reset();
     exported_.clear();
     return held_.Release();
   }
@@ -238,7 +243,7 @@ class SymmetricMemory::Member {
   }
 
   // Fabric handles are asked for wherever they are allowed, as NCCL may need them to register it.
-  absl::Status CreateMemory() {
+  absl::Status CreateMemory() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     COHORT_ASSIGN_OR_RETURN(
         const bool fabric,
         HasAttribute(driver_, device_->handle(), CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED));
@@ -263,7 +268,8 @@ class SymmetricMemory::Member {
   }
 
   // The `index`th handle that the peer shared.
-  absl::StatusOr<Handle> ImportFrom(Letters& letters, int peer, size_t index) {
+  absl::StatusOr<Handle> ImportFrom(Letters& letters, int peer, size_t index)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     CUmemFabricHandle fabric = {};
     const size_t arrived =
         over_fabric() ? ways_[peer].size() / sizeof(fabric) : letters[peer].size();
@@ -284,20 +290,20 @@ class SymmetricMemory::Member {
   const std::shared_ptr<const gpu::Device> device_;
   const gpu::Driver& driver_;
 
-  std::mutex mutex_;  // Held for the whole of a step.
+  internal::Mutex mutex_;  // Held for the whole of a step.
   bool used_ = false;
-  bool released_ = false;
-  Holdings held_;
+  bool released_ ABSL_GUARDED_BY(mutex_) = false;
+  Holdings held_ ABSL_GUARDED_BY(mutex_);
   CUmemAllocationProp properties_ = {};
   size_t unit_ = 0;
   size_t bytes_ = 0;
   std::string apart_;  // Names two members on different hosts, if there are any.
   Handle memory_ = 0;
   Handle object_ = 0;
-  std::vector<Descriptor> exported_;
-  std::optional<Mailbox> mailbox_;
+  std::vector<Descriptor> exported_ ABSL_GUARDED_BY(mutex_);
+  std::optional<DescriptorChannel> channel_ ABSL_GUARDED_BY(mutex_);
   Values ways_;
-  std::vector<void*> addresses_;
+  std::vector<void*> addresses_ ABSL_GUARDED_BY(mutex_);
   void* multicast_address_ = nullptr;
 };
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "base/clock.h"
 #include "gpu/device.h"
 
 namespace cohort::nvls {
@@ -18,7 +19,7 @@ class Peers {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   // No wait may last beyond it.
-  virtual absl::Time deadline() const = 0;
+  virtual internal::Instant deadline() const = 0;
 
   // Runs a step that may block on a worker, with the device current, and waits for it until the
   // deadline or a peer's failure. The step may outlive the wait, so it must own what it touches.

@@ -1,4 +1,4 @@
-# The public API. Its implementation is in core/, and the parts that need MPI in mpi/.
+# The public API. docs/architecture.md lists the packages that implement it.
 
 cc_library(
     name = "headers",
@@ -15,6 +15,7 @@ cc_library(
     deps = [
         "//topology:config",
         "//topology:members",
+        "//topology:mesh_header",
         "@cohort_deps//:absl",
     ],
 )
@@ -24,7 +25,7 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [
         ":headers",
-        "//pg/core",
+        "//pg/registry",
     ],
 )
 
@@ -61,7 +62,7 @@ cc_library(
     deps = [
         ":pg",
         ":store_header",
-        "//pg/store",
+        "//pg/coordination/store",
     ],
 )
 

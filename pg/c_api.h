@@ -25,7 +25,7 @@ extern "C" {
 #endif
 
 // Rises when something is added. Nothing is ever changed or removed.
-#define COHORT_API_VERSION 1
+#define COHORT_API_VERSION 2
 int cohort_api_version(void);
 // The library's release, such as "0.1.0".
 const char* cohort_version(void);
@@ -36,6 +36,8 @@ const char* cohort_version(void);
 
 typedef struct cohort_attachment cohort_attachment;
 typedef struct cohort_bootstrap cohort_bootstrap;
+typedef struct cohort_change cohort_change;
+typedef struct cohort_deadline cohort_deadline;
 typedef struct cohort_error cohort_error;
 typedef struct cohort_group cohort_group;
 typedef struct cohort_pending cohort_pending;
@@ -86,7 +88,7 @@ void cohort_error_free(cohort_error* error);
 cohort_code cohort_error_code(const cohort_error* error);
 const char* cohort_error_message(const cohort_error* error);
 bool cohort_error_is_stale(const cohort_error* error);
-// How many ranks a timeout names as silent. Writes the first `capacity` of them.
+// How many ranks it names as silent or lost. Writes the first `capacity` of them.
 size_t cohort_error_absent_ranks(const cohort_error* error, int* ranks, size_t capacity);
 
 // Bootstraps. MPI's is in pg/c_api_mpi.h.
@@ -112,6 +114,26 @@ typedef struct cohort_store {
 // A NULL `prefix` means "cohort".
 cohort_error* cohort_store_bootstrap(const cohort_store* store, int rank, int size,
                                      const char* prefix, cohort_bootstrap** bootstrap);
+// The same on a store that comes with Cohort: "file:///FOLDER" or "redis://HOST:PORT".
+cohort_error* cohort_store_bootstrap_at(const char* address, int rank, int size, const char* prefix,
+                                        cohort_bootstrap** bootstrap);
+// The same two for a process that joins a running job.
+cohort_error* cohort_join_bootstrap(const cohort_store* store, const char* prefix,
+                                    cohort_bootstrap** bootstrap);
+cohort_error* cohort_join_bootstrap_at(const char* address, const char* prefix,
+                                       cohort_bootstrap** bootstrap);
+
+typedef struct cohort_launch {
+  size_t struct_size;
+  int32_t rank;
+  int32_t size;
+  int32_t local_rank;  // -1 if the launcher does not tell.
+  int32_t reserved;
+} cohort_launch;
+
+// From the environment that torchrun, srun or an mpirun gives. `name` and `launch` may be NULL.
+cohort_error* cohort_environment_bootstrap(const char* name, cohort_launch* launch,
+                                           cohort_bootstrap** bootstrap);
 // For a bootstrap that was never given to cohort_registry_create.
 void cohort_bootstrap_free(cohort_bootstrap* bootstrap);
 
@@ -123,7 +145,18 @@ enum { COHORT_BACKEND_AUTO = 0, COHORT_BACKEND_NCCL = 1, COHORT_BACKEND_HOST = 2
 typedef int32_t cohort_sharing;
 enum { COHORT_SHARING_LANES = 0, COHORT_SHARING_ALL = 1, COHORT_SHARING_NONE = 2 };
 
-// See pg/options.h.
+// See pg/options.h for these two.
+typedef struct cohort_event {
+  size_t struct_size;
+  double unix_seconds;
+  const char* name;
+  const char* group;
+  const int* ranks;
+  size_t rank_count;
+  const cohort_error* cause;  // NULL if all went well.
+  double elapsed_seconds;
+} cohort_event;
+
 typedef struct cohort_options {
   size_t struct_size;
   cohort_backend backend;
@@ -150,6 +183,20 @@ typedef struct cohort_options {
   bool nvls_change_environment;
   bool nvls_no_probe;
   int32_t reserved;  // Leaves no padding for a later field to fall into.
+  // Its arguments live until it returns. It gets `fault_context` too.
+  void (*before_abort)(void* fault_context, const cohort_error* cause,
+                       const cohort_group* const* cut_short, size_t count);
+  bool nvls_verify;
+  bool warm;
+  bool contain_faults;
+  bool watch_ranks;
+  int32_t spares;
+  const char* secret;
+  const char* dump_folder;
+  // `event` lives until it returns. It gets `fault_context` too.
+  void (*on_event)(void* fault_context, const cohort_event* event);
+  bool no_call_events;  // Leaves out those that would come on the caller's thread.
+  bool padding[7];
 } cohort_options;
 
 // Takes the bootstrap over, even if it fails. `options` may be NULL.
@@ -157,6 +204,13 @@ cohort_error* cohort_registry_create(cohort_bootstrap* bootstrap, const cohort_o
                                      cohort_registry** registry);
 // Destroys all that is left, the default group too, which is collective.
 void cohort_registry_free(cohort_registry* registry);
+
+// From begin to end, this thread's lifecycle calls share one deadline, `seconds` from now, in place
+// of the options'. End each on the thread that began it, the latest first.
+cohort_error* cohort_deadline_begin(double seconds, cohort_deadline** deadline);
+void cohort_deadline_end(cohort_deadline* deadline);
+// False if this thread has none.
+bool cohort_deadline_left(double* seconds);
 
 typedef struct cohort_info {
   size_t struct_size;
@@ -176,7 +230,8 @@ typedef struct cohort_info {
 
 cohort_error* cohort_registry_info(const cohort_registry* registry, cohort_info* info);
 
-// Making groups. A layout is text, such as "{tp: 2, pp: 2}"; see docs/config.md.
+// Making groups. A layout is text, such as "{tp: 2, pp: 2}" or "{mesh: {row: 2, col: -1}}"; see
+// docs/layouts.md.
 
 cohort_error* cohort_initialize(cohort_registry* registry, const char* layout, const char* site);
 cohort_error* cohort_initialize_over(cohort_registry* registry, const char* layout,
@@ -200,27 +255,62 @@ typedef struct cohort_group_spec {
   bool sharp;
   bool cpu;
   int32_t reserved;
+  bool deferred;
+  bool keep_order;
+  bool padding[6];
+  // Any options of docs/layouts.md as text, such as "{cta_policy: zero}". They win over those
+  // above.
+  const char* options;
 } cohort_group_spec;
 
 // `spec` may be NULL.
 cohort_error* cohort_new_group(cohort_registry* registry, const int* members, size_t member_count,
                                const cohort_group_spec* spec, const char* site,
                                cohort_group** group);
+
+typedef struct cohort_group_request {
+  size_t struct_size;
+  const int* members;
+  size_t member_count;
+  const cohort_group_spec* spec;  // May be NULL.
+} cohort_group_request;
+
+// Writes a handle for each request, or NULL where this rank is no member.
+cohort_error* cohort_new_groups(cohort_registry* registry,
+                                const cohort_group_request* const* requests, size_t request_count,
+                                const char* site, cohort_group** groups);
+// Writes NULL for a negative color.
+cohort_error* cohort_split(cohort_registry* registry, const cohort_group* parent, int color,
+                           int key, const cohort_group_spec* spec, const char* site,
+                           cohort_group** group);
 cohort_error* cohort_default_group(cohort_registry* registry, const char* site,
                                    cohort_group** group);
 cohort_error* cohort_borrow_nccl(cohort_registry* registry, struct ncclComm* communicator,
                                  const int* members, size_t member_count, const char* name,
                                  const char* site, cohort_group** group);
+cohort_error* cohort_borrow_nccl_in_order(cohort_registry* registry, struct ncclComm* communicator,
+                                          const int* members, size_t member_count, const char* name,
+                                          const char* site, cohort_group** group);
 cohort_error* cohort_warm_up(cohort_registry* registry);
 
 // Layouts, without a registry.
 
 // Sets `count` to the size of the group of a kind that holds `rank`, or to 0 if none does, and
-// writes its first `capacity` members. `world` counts unless the layout has its own.
+// writes its first `capacity` members. `world` counts unless the layout has its own. For a mesh,
+// `kind` may be any of its axes joined by "+", whether or not a registry would make that group.
 cohort_error* cohort_layout_group(const char* layout, int world, const char* kind, int rank,
                                   int* members, size_t capacity, size_t* count);
-// The lane that a layout gives a kind.
+// The usual lane of one of Megatron's kinds.
 cohort_error* cohort_layout_lane(const char* kind, char** lane);
+// The axes with their sizes, and each kind's lane and options, as JSON; see docs/meshes.md. Here
+// and below, the axes of Megatron's layout are those of its dense grid.
+cohort_error* cohort_layout_describe(const char* layout, int world, char** json);
+// Sets `count` to the number of axes, and writes the rank's first `capacity` coordinates.
+cohort_error* cohort_layout_coordinates(const char* layout, int world, int rank, int* coordinates,
+                                        size_t capacity, size_t* count);
+// The rank `steps` further along an axis. Past the edge it is -1, unless the axis is to wrap.
+cohort_error* cohort_layout_neighbor(const char* layout, int world, int rank, const char* axis,
+                                     int steps, bool wrap, int* neighbor);
 
 // Finding groups.
 
@@ -231,6 +321,9 @@ cohort_error* cohort_find_members(const cohort_registry* registry, const int* me
 // Sets `count` to the number of live groups, and hands out the first `capacity` of them.
 cohort_error* cohort_list_groups(const cohort_registry* registry, cohort_group** groups,
                                  size_t capacity, size_t* count);
+// Sets `count` to the number of places, and writes the ranks of the first `capacity`.
+cohort_error* cohort_places(const cohort_registry* registry, int* ranks, size_t capacity,
+                            size_t* count);
 
 // Using groups.
 
@@ -245,6 +338,7 @@ typedef struct cohort_group_info {
   cohort_backend backend;
   bool stale;
   bool nvls;
+  const int* ranks;  // The members by their rank within the group.
 } cohort_group_info;
 
 cohort_error* cohort_group_get_info(const cohort_group* group, cohort_group_info* info);
@@ -268,6 +362,8 @@ enum {
   COHORT_BFLOAT16 = 7,
   COHORT_FLOAT32 = 8,
   COHORT_FLOAT64 = 9,
+  COHORT_FLOAT8_E4M3 = 10,
+  COHORT_FLOAT8_E5M2 = 11,
 };
 
 typedef int32_t cohort_reduce_op;
@@ -285,6 +381,25 @@ cohort_error* cohort_broadcast(const cohort_group* group, void* buffer, size_t c
 cohort_error* cohort_reduce(const cohort_group* group, const void* in, void* out, size_t count,
                             cohort_data_type type, cohort_reduce_op op, int root,
                             cohort_stream stream);
+
+// Sums in which each member's input is multiplied by its factor; see pg/types.h.
+typedef struct cohort_factor {
+  size_t struct_size;
+  const void* value;
+  bool on_device;
+  bool padding[7];
+} cohort_factor;
+
+cohort_error* cohort_all_reduce_scaled(const cohort_group* group, const void* in, void* out,
+                                       size_t count, cohort_data_type type,
+                                       const cohort_factor* factor, cohort_stream stream);
+cohort_error* cohort_reduce_scatter_scaled(const cohort_group* group, const void* in, void* out,
+                                           size_t count, cohort_data_type type,
+                                           const cohort_factor* factor, cohort_stream stream);
+cohort_error* cohort_reduce_scaled(const cohort_group* group, const void* in, void* out,
+                                   size_t count, cohort_data_type type, const cohort_factor* factor,
+                                   int root, cohort_stream stream);
+
 cohort_error* cohort_all_to_all(const cohort_group* group, const void* in, void* out, size_t count,
                                 cohort_data_type type, cohort_stream stream);
 // Each list has a count for each member.
@@ -313,6 +428,9 @@ typedef struct cohort_transfer {
 cohort_error* cohort_batch(const cohort_group* group, const cohort_transfer* transfers,
                            size_t transfer_count, cohort_stream stream);
 cohort_error* cohort_barrier(const cohort_group* group, cohort_stream stream);
+// Waits for the group's work and for `stream`. Read results only if it gives no error.
+cohort_error* cohort_synchronize(const cohort_group* group, cohort_stream stream);
+cohort_error* cohort_group_finished(const cohort_group* group, bool* finished);
 // A negative size, given or agreed, means no replay.
 cohort_error* cohort_agree_on_replay(const cohort_group* group, int64_t size, int64_t* agreed);
 
@@ -363,14 +481,56 @@ cohort_error* cohort_release_groups(cohort_registry* registry, cohort_group* con
 cohort_error* cohort_release_attachment(cohort_registry* registry,
                                         const cohort_attachment* attachment,
                                         cohort_report** report);
+cohort_error* cohort_recycle(cohort_registry* registry, cohort_report** report);
+cohort_error* cohort_recycle_groups(cohort_registry* registry, cohort_group* const* groups,
+                                    size_t group_count, cohort_report** report);
 cohort_error* cohort_abort(cohort_registry* registry, const char* reason, cohort_report** report);
+cohort_error* cohort_abort_groups(cohort_registry* registry, cohort_group* const* groups,
+                                  size_t group_count, const char* reason, cohort_report** report);
 
 cohort_error* cohort_destroy_in_background(cohort_registry* registry, cohort_pending** pending);
+cohort_error* cohort_release_in_background(cohort_registry* registry, cohort_group* const* groups,
+                                           size_t group_count, cohort_pending** pending);
+cohort_error* cohort_recycle_in_background(cohort_registry* registry, cohort_pending** pending);
+cohort_error* cohort_recycle_groups_in_background(cohort_registry* registry,
+                                                  cohort_group* const* groups, size_t group_count,
+                                                  cohort_pending** pending);
 bool cohort_pending_is_done(const cohort_pending* pending);
 cohort_error* cohort_pending_wait(const cohort_pending* pending, cohort_report** report);
 void cohort_pending_free(cohort_pending* pending);
 
-// Recovering and sleeping.
+// Changing the ranks. A NULL `layout` keeps the latest, and `change` may be NULL.
+
+cohort_error* cohort_recover(cohort_registry* registry, const char* layout, const char* site,
+                             cohort_change** change);
+cohort_error* cohort_admit(cohort_registry* registry, const char* layout, const char* site,
+                           cohort_change** change);
+cohort_error* cohort_leave(cohort_registry* registry, cohort_report** report);
+cohort_error* cohort_stand_by(cohort_registry* registry, const char* site, cohort_change** change);
+
+typedef struct cohort_change_info {
+  size_t struct_size;
+  const int* places;
+  const int* spares;
+  const int* lost;
+  const int* left;
+  const int* entered;
+  size_t places_count;
+  size_t spares_count;
+  size_t lost_count;
+  size_t left_count;
+  size_t entered_count;
+  double silence_seconds;
+  int32_t place;  // -1 without one.
+  bool rebuilt;
+  bool padding[3];
+} cohort_change_info;
+
+cohort_error* cohort_change_get_info(const cohort_change* change, cohort_change_info* info);
+cohort_error* cohort_change_get_report(const cohort_change* change, cohort_report** report);
+void cohort_change_free(cohort_change* change);
+
+// Recovering by hand, and sleeping.
 
 cohort_error* cohort_roll_call(cohort_registry* registry);
 cohort_error* cohort_shrink(cohort_registry* registry, const cohort_group* group, const int* lost,
@@ -409,6 +569,11 @@ typedef struct cohort_report_info {
   const cohort_error* error;
   double elapsed_seconds;
   bool clean;
+  bool padding[7];
+  // Under the option nvls_verify, one of these two is set. The error belongs to the report.
+  const cohort_error* unchecked;
+  bool verified;
+  bool more_padding[7];
 } cohort_report_info;
 
 typedef struct cohort_report_item {

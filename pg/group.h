@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -18,8 +19,9 @@ namespace cohort {
 // the group is released, it keeps its name and members and every other call gives a stale error.
 //
 // Safe on any thread. Calls on groups that share a communicator take turns, and all members must
-// make them in one order. Counts are in elements; roots and peers are ranks within the group. On
-// the NCCL backend a collective returns once it is queued, and can be captured into a CUDA graph.
+// make them in one order; NCCL asks for one order over all groups of a GPU as well. Counts are in
+// elements; roots and peers are ranks within the group. On the NCCL backend a collective returns
+// once it is queued, and can be captured into a CUDA graph.
 class Group {
  public:
   // A handle on nothing, which is stale.
@@ -27,8 +29,10 @@ class Group {
 
   bool stale() const;
   const std::string& name() const;
-  const Members& members() const;  // As ranks of the registry.
-  int rank() const;                // This rank's place among them.
+  const Members& members() const;  // As ranks of the registry, in ascending order.
+  // The same by their rank within the group, which differs if the caller chose an order.
+  std::vector<int> ranks() const;
+  int rank() const;  // This rank's, within the group.
   int size() const { return members().size(); }
   // The registry ranks of the members after and before this one, in a ring: of a pipeline group,
   // the next and the previous stage.
@@ -52,6 +56,13 @@ class Group {
   // `out` matters on the root alone.
   absl::Status Reduce(const void* in, void* out, size_t count, DataType type, ReduceOp op, int root,
                       Stream stream = nullptr) const;
+  // The same three as sums with a factor.
+  absl::Status AllReduce(const void* in, void* out, size_t count, DataType type, Factor factor,
+                         Stream stream = nullptr) const;
+  absl::Status ReduceScatter(const void* in, void* out, size_t count, DataType type, Factor factor,
+                             Stream stream = nullptr) const;
+  absl::Status Reduce(const void* in, void* out, size_t count, DataType type, Factor factor,
+                      int root, Stream stream = nullptr) const;
   // `count` elements to and from each member. The buffers must not overlap.
   absl::Status AllToAll(const void* in, void* out, size_t count, DataType type,
                         Stream stream = nullptr) const;
@@ -67,6 +78,15 @@ class Group {
   absl::Status Batch(absl::Span<const Transfer> transfers, Stream stream = nullptr) const;
   // Returns once every member has called it and `stream` has run up to here. Cannot be captured.
   absl::Status Barrier(Stream stream = nullptr) const;
+
+  // Waits for the group's queued work and for `stream`, and is OK only if the work ran to its end.
+  // Use it before reading results: an abort ends kernels early, so that a plain wait for the stream
+  // succeeds over wrong data. It reads this rank's inbox once, to learn of a peer's abort, and is
+  // bound by the collective deadline.
+  absl::Status Synchronize(Stream stream = nullptr) const;
+  // The same for the work alone, without waiting. It cannot see a peer's abort, graphs or calls on
+  // a raw handle.
+  absl::StatusOr<bool> Finished() const;
 
   // Decides on the host, for one step, whether all members replay a graph or all run eagerly. Each
   // gives the size at which it can replay, or nothing. All get the largest size, to which they

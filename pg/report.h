@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,15 +19,15 @@ struct Report {
     kAborted,   // Given back by force.
     kStranded,  // Should be gone, but could not be given back. `detail` says why.
     kHeld,      // Alive and in use, or spared.
-    kIdle,      // Kept by Reconfigure for a later layout.
+    kIdle,      // Kept by Recycle or Reconfigure for a later group.
     kAsleep,    // Suspended. `bytes` and `slots` are what it still holds.
-    kReleasing  // A background teardown has it.
+    kReleasing  // A background teardown has it, or MPI waits for other members to release it.
   };
 
   struct Item {
     // "group", "communicator", "graph", "buffer", "window", "callback", "symmetric-memory",
     // "staging", "stream", a stuck "thread", or what NCCL or MPI kept: "multicast-slot",
-    // "nccl-bootstrap", "mpi-request".
+    // "nccl-bootstrap", "mpi-request", "mpi-communicator".
     std::string kind;
     std::string name;
     std::string site;  // Where the caller asked for it.
@@ -52,9 +53,12 @@ struct Report {
   // The first release that failed, or why the call was refused and released nothing.
   absl::Status error;
   absl::Duration elapsed;
+  // Set under the option nvls.verify. OK if the driver's count of multicast objects was compared
+  // with the ledger's, so that any surplus is among the items. Otherwise why it is unchecked.
+  std::optional<absl::Status> verified;
 };
 
-// The ranks that a timeout names as silent. Empty for any other status.
+// The ranks that a status names as silent or lost, if any.
 Members AbsentRanks(const absl::Status& status);
 
 // Whether the status came from a handle whose resource has been released.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -35,6 +36,15 @@ class KeyValueStore {
   virtual absl::Status Delete(const std::string& key) = 0;
 };
 
+// One of the stores that come with Cohort; see docs/launch.md.
+//
+//   file:///FOLDER                                     on one node, or on a shared file system
+//   redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]   a Valkey or Redis server
+//
+// This only reads the address, so it does not block: a store that cannot be reached fails at its
+// first call. It is safe on any thread. A key expires a week after it was last set or added to.
+absl::StatusOr<std::shared_ptr<KeyValueStore>> OpenStore(std::string_view address);
+
 // A bootstrap for jobs without MPI, as under torchrun or Slurm: this is `rank` of `size`. It has no
 // host backend. Bad arguments are reported by Registry::Create.
 //
@@ -44,5 +54,23 @@ class KeyValueStore {
 // again, even after a crash: they never read what an earlier one left.
 std::unique_ptr<Bootstrap> StoreBootstrap(std::shared_ptr<KeyValueStore> store, int rank, int size,
                                           std::string prefix = "cohort");
+
+// A bootstrap for a process that joins the running job whose StoreBootstrap has that store and
+// prefix. Both give the same Options::secret. It gets a rank that the job has never had.
+std::unique_ptr<Bootstrap> JoinBootstrap(std::shared_ptr<KeyValueStore> store,
+                                         std::string prefix = "cohort");
+
+// This process's place in its job, and a bootstrap that reaches the others.
+struct Launch {
+  std::unique_ptr<Bootstrap> bootstrap;
+  int rank;
+  int size;
+  int local_rank;  // Among the ranks of its node. -1 if the launcher does not tell.
+};
+
+// A StoreBootstrap from what torchrun, srun or an mpirun has put in the environment. Without a
+// launcher the job has one rank. The store is the one in COHORT_STORE, which a job on one node need
+// not set. Registries of one job that are created at the same time need different names.
+absl::StatusOr<Launch> EnvironmentBootstrap(std::string_view name = "registry");
 
 }  // namespace cohort

@@ -38,12 +38,21 @@ enum DataType {
   kBfloat16,
   kFloat32,
   kFloat64,
+  kFloat8E4M3,  // NCCL reduces these two from Hopper on. Results saturate.
+  kFloat8E5M2,
 };
 
 // The bytes of one element, or 0 for a value outside the enumeration.
 size_t SizeOf(DataType type);
 
 enum ReduceOp { kSum, kProduct, kMin, kMax, kAverage };
+
+// In place of a ReduceOp: a sum in which NCCL multiplies each member's input by that member's own
+// factor as it reads it. The host backend has none.
+struct Factor {
+  const void* value;       // One element of the collective's type.
+  bool on_device = false;  // Then it is read when the collective runs, and else during the call.
+};
 
 // One message of Group::Batch.
 struct Transfer {

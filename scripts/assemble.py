@@ -4,6 +4,8 @@ bin/               tools
 include/cohort/    headers
 lib/               libcohort.so, libcohort_mpi.so, and files for CMake and pkg-config
 lib/cohort/        copies of the libraries that these need, but for MPI, NCCL, CUDA and the system's
+lib/cohort/sim/    the simulator, for bin/cohort-sim
+share/doc/cohort/  the README, the manual and the examples
 """
 
 import argparse
@@ -17,14 +19,24 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 BUILT = Path("bazel-bin")
 VENDOR = Path("lib/cohort")
-VENDORED = re.compile(r"lib(absl_|yaml-cpp|gtest|gmock)")
+VENDORED = re.compile(r"lib(absl_|yaml-cpp|hiredis|sodium|gtest|gmock)")
+STORE_LIBRARIES = ("libhiredis", "libsodium")
 # Symbols of Abseil and yaml-cpp, mangled or not, and of templates that take their types.
 FOREIGN_SYMBOL = re.compile(r"4absl|^Absl|^FLAGS_|4YAML")
+# It shares the Abseil of the tool that loads it.
+PLUGIN = Path("tools/libcohort-tools-mpi.so")
+TEMPLATES = Path("cohort/package")
+# An installed header first checks that the program is built as the libraries were.
+HEADER_CHECKS = {
+    "cohort/cohort.h": "built_with.h",
+    "cohort/mpi.h": "built_with_mpi.h",
+    "cohort/c_api_mpi.h": "built_with_mpi.h",
+}
 BUNDLE_MARK = ".cohort-bundle"
 
 
@@ -46,9 +58,12 @@ def toolchain() -> Path:
 
 
 def locate(library: str) -> Path:
-    for pattern in ("lib", "lib/*-linux-gnu", "lib64"):
-        for found in toolchain().glob(f"{pattern}/{library}"):
-            return found
+    own = os.environ.get("COHORT_MPI" if library.startswith("libmpi") else "COHORT_VALKEY")
+    prefixes = [Path(own)] if own and library.startswith(("libmpi", *STORE_LIBRARIES)) else []
+    for prefix in (*prefixes, toolchain()):
+        for pattern in ("lib", "lib/*-linux-gnu", "lib64"):
+            for found in prefix.glob(f"{pattern}/{library}"):
+                return found
     sys.exit(f"run: {library} is not under {toolchain()}")
 
 
@@ -68,7 +83,7 @@ def closure(names: list[str]) -> list[str]:
 
 
 def local_mpi() -> Path | None:
-    """The folder of the toolchain's MPI, if the loader knows of no other."""
+    """The folder of the MPI that Cohort is built with, if the loader knows of no other."""
     library = locate("libmpi.so").resolve()
     soname = run("patchelf", "--print-soname", library).strip()
     try:
@@ -86,6 +101,8 @@ def private_name(library: str) -> str:
 def private_symbols(library: str) -> list[str]:
     listing = run("nm", "--dynamic", "--defined-only", "--portability", locate(library))
     names = (line.split()[0] for line in listing.splitlines())
+    if library.startswith(STORE_LIBRARIES):
+        return [name for name in names if name not in ("_init", "_fini")]
     return [name for name in names if FOREIGN_SYMBOL.search(name)]
 
 
@@ -124,8 +141,8 @@ class Tree:
     def add(self, source: Path, name: Path, isolate: bool = False) -> None:
         """Adds a file; a binary is stripped and brings its libraries.
 
-        A library that is loaded into others' programs is isolated: it gets copies of Abseil and
-        yaml-cpp under other file and symbol names, which the program's own can never stand in for.
+        A library that is loaded into others' programs is isolated: it gets copies of what it needs
+        under other file and symbol names, which the program's own cannot stand in for.
         """
         path = self.root / name
         if path in self.written:
@@ -211,27 +228,83 @@ def read_targets(manifest: Path) -> list[Target]:
     return targets
 
 
+@cache
+def settings() -> dict[str, str]:
+    """What templates say of this build."""
+    config = (toolchain() / "include/absl/base/config.h").read_text()
+    open_mpi = "ompi_mpi_comm_world" in run("nm", "--dynamic", BUILT / "cohort/libcohort_mpi.so")
+    return {
+        "VERSION": version(),
+        "ABSEIL_VERSION": re.findall(r"#define ABSL_LTS_RELEASE_VERSION (\d+)", config)[0],
+        "MPI_NAME": "Open MPI" if open_mpi else "MPICH",
+        "MPI_MACRO": "OPEN_MPI" if open_mpi else "MPICH_NUMVERSION",
+    }
+
+
+def fill(template: Path, **more: str) -> str:
+    return re.sub(r"@(\w+)@", lambda match: (settings() | more)[match[1]], template.read_text())
+
+
 def add_headers(tree: Tree) -> None:
     """Moves the umbrella headers and all that they include under include/cohort/."""
     include = re.compile(r'^#include "((?:pg|topology)/.*?)"', re.MULTILINE)
     headers = sorted(Path("cohort").glob("*.h"))
+    for check in set(HEADER_CHECKS.values()):
+        tree.write(Path("include/cohort", check), fill(TEMPLATES / f"{check}.in"))
     for header in headers:
         text = header.read_text()
+        if check := HEADER_CHECKS.get(str(header), ""):
+            text = text.replace("#include", f'#include "cohort/{check}"\n#include', 1)
         headers += [path for path in map(Path, include.findall(text)) if path not in headers]
         name = header if header.parent == Path("cohort") else "cohort" / header
         tree.write("include" / name, include.sub(r'#include "cohort/\1"', text))
 
 
+def add_product(tree: Tree, path: Path) -> None:
+    if path.suffix == ".so":
+        tree.add(BUILT / path, Path("lib", path.name), isolate=path != PLUGIN)
+    else:
+        tree.add(
+            BUILT / path, Path("examples" if path.parts[0] == "examples" else "bin", path.name)
+        )
+
+
 def add_products(tree: Tree, targets: list[Target]) -> None:
     add_headers(tree)
     for target in targets:
-        if target.command:
-            continue
-        if target.path.suffix == ".so":
-            tree.add(BUILT / target.path, "lib" / Path(target.path.name), isolate=True)
+        if not target.command:
+            add_product(tree, target.path)
+
+
+def add_simulator(tree: Tree) -> None:
+    """In a folder that no loader searches, since its libraries have the names of NVIDIA's."""
+    source = Path("tests/sim")
+    for file in (*(BUILT / source).glob("lib*.so.*[0-9]"), *source.glob("*.sh")):
+        tree.add(file, VENDOR / "sim" / file.name)
+    tree.write(Path("bin/cohort-sim"), fill(TEMPLATES / "cohort-sim.sh"), 0o755)
+
+
+def add_documents(tree: Tree) -> None:
+    """A link follows its target to where that is installed, or else becomes plain text."""
+    folder = Path("share/doc/cohort")
+    places = {page: folder / page.relative_to("docs") for page in Path("docs").rglob("*.*")}
+    places |= {file: folder / file for file in Path("examples").rglob("*.*") if file.is_file()}
+    for file in (Path("README.md"), Path("LICENSE"), *TEMPLATES.glob("*.txt")):
+        places[file] = folder / file.name
+
+    def moved(page: Path, link: re.Match[str]) -> str:
+        target = Path(os.path.normpath(page.parent / link["path"]))
+        place = places.get(target, "include/cohort" / target)
+        if target not in places and tree.root / place not in tree.written:
+            return link["text"]
+        return f"[{link['text']}]({os.path.relpath(place, places[page].parent)}{link['anchor']})"
+
+    links = re.compile(r"\[(?P<text>[^][]*)]\((?P<path>[\w./-]+)(?P<anchor>(#[^)]*)?)\)")
+    for source, place in places.items():
+        if source.suffix == ".md":
+            tree.write(place, links.sub(partial(moved, source), source.read_text()))
         else:
-            folder = "examples" if target.path.parts[0] == "examples" else "bin"
-            tree.add(BUILT / target.path, Path(folder, target.path.name))
+            tree.copy(source, place)
 
 
 def add_abseil(tree: Tree) -> list[str]:
@@ -251,22 +324,13 @@ def add_abseil(tree: Tree) -> list[str]:
 def install(tree: Tree, targets: list[Target]) -> None:
     add_products(tree, targets)
     abseil = add_abseil(tree)
-    config = (toolchain() / "include/absl/base/config.h").read_text()
-    values = {
-        "VERSION": version(),
-        "ABSEIL_VERSION": re.findall(r"#define ABSL_LTS_RELEASE_VERSION (\d+)", config)[0],
-        "ABSEIL_FILES": " ".join(abseil),
-        "ABSEIL_FLAGS": " ".join(f"-l:{library}" for library in abseil),
-    }
-    for template in Path("cohort/package").glob("*.in"):
-        folder = "lib/pkgconfig" if template.stem.endswith(".pc") else "lib/cmake/Cohort"
-        text = re.sub(r"@(\w+)@", lambda match: values[match[1]], template.read_text())
-        tree.write(Path(folder, template.stem), text)
-    documents = Path("share/doc/cohort")
-    for licence in [Path("LICENSE"), *Path("cohort/package").glob("*.txt")]:
-        tree.copy(licence, documents / licence.name)
-    for page in Path("docs").rglob("*.*"):
-        tree.copy(page, documents / page.relative_to("docs"))
+    flags = " ".join(f"-l:{library}" for library in abseil)
+    for pattern, folder in {"*.pc.in": "lib/pkgconfig", "*.cmake.in": "lib/cmake/Cohort"}.items():
+        for template in TEMPLATES.glob(pattern):
+            text = fill(template, ABSEIL_FILES=" ".join(abseil), ABSEIL_FLAGS=flags)
+            tree.write(Path(folder, template.stem), text)
+    add_simulator(tree)
+    add_documents(tree)
 
 
 def bundle(root: Path, targets: list[Target]) -> None:
@@ -274,6 +338,7 @@ def bundle(root: Path, targets: list[Target]) -> None:
     tree.write(Path(BUNDLE_MARK), "./run bundle replaces everything in this folder.\n")
     add_products(tree, targets)
     tree.copy(Path("tests/support/launch.sh"), Path("tests/support/launch.sh"))
+    tree.copy(Path("scripts/leak_check.py"), Path("leak-check")).chmod(0o755)
     lines = []
     for test in (target for target in targets if target.command):
         for source, name in test.runfiles():

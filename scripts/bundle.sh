@@ -8,4 +8,4 @@ if [[ -e $1 && ! -e $1/.cohort-bundle && -n $(ls -A "$1") ]]; then
   die "$1 is not empty and holds no bundle; name a new folder"
 fi
 assemble bundle "$1" \
-  "kind(cc_binary, //examples/...) + attr(tags, '[\[ ]gpu[,\]]', kind(sh_test, //tests/...))"
+  "kind(cc_binary, //examples/...) + attr(tags, '[\[ ](gpu|switch)[,\]]', kind(sh_test, //tests/...))"

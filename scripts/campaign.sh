@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# ./run campaign [SCENARIOS] [FLAGS]: seeded fault scenarios on the simulator; see docs/faults.md.
+# ./run campaign [SCENARIOS] [FLAGS]: seeded fault scenarios on the simulator; see docs/verification.md.
 
 build //tests/campaign:campaign_test
 cd "${root:?}/bazel-bin/tests/campaign/campaign_test.runfiles/cohort" || exit

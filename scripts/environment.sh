@@ -39,7 +39,17 @@ has_nvidia_headers() {
     grep -qs nvlinkCentricSched "$1/include/nccl.h" /usr/include/nccl.h # NCCL 2.28 or later
 }
 
-# Sets COHORT_TOOLCHAIN, COHORT_CUDA and the search paths. Either prefix may be given by the user.
+# prefix_with HEADERS NAME: the toolchain if it has that folder of headers, or else NAME's environment.
+prefix_with() {
+  if [[ -d $COHORT_TOOLCHAIN/include/$1 ]] || ! package_manager >/dev/null; then
+    echo "$COHORT_TOOLCHAIN"
+  else
+    conda_prefix "$2"
+  fi
+}
+
+# Sets COHORT_TOOLCHAIN, COHORT_CUDA, COHORT_CLI11, COHORT_VALKEY and the search paths. The user may
+# give any prefix.
 activate_toolchain() {
   command -v "${CC:-g++}" >/dev/null || die "install a C++20 compiler (g++ 12 or later)"
   if [[ -z ${COHORT_TOOLCHAIN:-} ]]; then
@@ -53,7 +63,9 @@ activate_toolchain() {
     COHORT_CUDA=${CUDA_HOME:-/usr/local/cuda}
     has_nvidia_headers "$COHORT_CUDA" || COHORT_CUDA=$(conda_prefix cuda) || exit
   fi
-  export COHORT_TOOLCHAIN COHORT_CUDA PATH=$COHORT_TOOLCHAIN/bin:$PATH
+  COHORT_CLI11=${COHORT_CLI11:-$(prefix_with CLI cli11)} || exit
+  COHORT_VALKEY=${COHORT_VALKEY:-$(prefix_with hiredis valkey)} || exit
+  export COHORT_TOOLCHAIN COHORT_CUDA COHORT_CLI11 COHORT_VALKEY PATH=$COHORT_TOOLCHAIN/bin:$PATH
   if [[ -d $COHORT_TOOLCHAIN/lib/jvm/bin ]]; then
     export CONDA_PREFIX=$COHORT_TOOLCHAIN JAVA_HOME=$COHORT_TOOLCHAIN/lib/jvm
   fi
@@ -64,4 +76,14 @@ activate_toolchain() {
   if ((EUID == 0)); then
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   fi
+}
+
+# Prints, one to a line, the flags with which any source file compiles from the checkout's root.
+source_flags() {
+  local folder
+  printf '%s\n' -I. -DNDEBUG -DOMPI_SKIP_MPICXX
+  for folder in {"$COHORT_TOOLCHAIN","$COHORT_CLI11","$COHORT_VALKEY"}/include \
+    "$COHORT_CUDA"/{,targets/*/,extras/CUPTI/}include; do
+    printf '%s\n' -isystem "$folder"
+  done
 }

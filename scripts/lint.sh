@@ -40,14 +40,51 @@ units() {
   grep -vxFf "$scratch/covered" "$scratch/named" || true
 }
 
+# Prints the flags for C++. Parsing the standard library and Abseil is most of a file's time, so their
+# headers are parsed once.
+cpp_flags() {
+  local flags
+  mapfile -t flags < <(source_flags)
+  if [[ ! -e $scratch/outside.pch ]]; then
+    grep -rhE '^#include (<[a-z_]+>|"absl/.*")$' base pg topology | sort -u >"$scratch/outside.h"
+    "$linters/clang-22" -std=c++20 "${flags[@]}" -fpch-instantiate-templates -x c++-header \
+      "$scratch/outside.h" -o "$scratch/outside.pch"
+  fi
+  printf '%s\n' "${flags[@]}" -std=c++20 -include-pch "$scratch/outside.pch"
+}
+
+c_flags() { source_flags && echo -std=c11; }
+
+# tidy c|cpp FILES
 tidy() {
-  local flags=(-I. -DNDEBUG -DOMPI_SKIP_MPICXX) folder
-  for folder in "$COHORT_TOOLCHAIN/include" "$COHORT_CUDA"/{,targets/*/,extras/CUPTI/}include; do
-    flags+=(-isystem "$folder")
-  done
+  local flags
+  mapfile -t flags < <("$1_flags")
+  shift
   units "$@" | xargs -P "$(nproc)" -I FILE \
-    "$linters/clang-tidy" --quiet --config-file=.clang-tidy FILE -- "${flags[@]}" -std="${standard:?}" 2>&1 |
+    "$linters/clang-tidy" --quiet --config-file=.clang-tidy FILE -- "${flags[@]}" 2>&1 |
     { grep -v 'warnings\? generated' || true; }
+}
+
+# Files that the build compiles only as part of a unit must not lean on one another.
+alone() {
+  local flags
+  mapfile -t flags < <(cpp_flags)
+  units "$@" >/dev/null
+  printf '%s\n' "$@" | { grep -xFf "$scratch/covered" || true; } |
+    xargs -r -P "$(nproc)" -n 1 "$linters/clang-22" -w -fsyntax-only "${flags[@]}"
+}
+
+# The thread-safety analysis sees only base/mutex.h's locks, and must object to a missing one.
+locks() {
+  local flags
+  mapfile -t flags < <(cpp_flags)
+  ! grep -HnE '(std|absl)::\w*[mM]utex\b' "$@" | grep -vE '^base/mutex\.h:|NOLINT\(annotated\)' || return
+  printf '%s\n' '#include "base/mutex.h"' 'cohort::internal::Mutex mutex;' \
+    'int count ABSL_GUARDED_BY(mutex);' 'int Unguarded() { return count; }' >"$scratch/control.cc"
+  "$linters/clang-tidy" --quiet --config-file=.clang-tidy "$scratch/control.cc" -- "${flags[@]}" \
+    >"$scratch/control.log" 2>&1 || true
+  grep -q 'error:.*clang-diagnostic-thread-safety' "$scratch/control.log" ||
+    { echo "lint: the thread-safety analysis missed its control" >&2 && false; }
 }
 
 # The torch.distributed backend is one unit, which pip builds against PyTorch's headers.
@@ -55,13 +92,14 @@ tidy_backend() {
   local include
   include=$(conda_prefix pytorch)/include || return
   "$linters/clang-tidy" --quiet --config-file=.clang-tidy --header-filter=/python/backend/ \
-    python/backend/module.cpp -- -std=c++17 -DNDEBUG -I. '-DCOHORT_TORCH_VERSION=""' \
-    -isystem "$include" -isystem "$include/torch/csrc/api/include" -isystem "$include/python3.12" 2>&1 |
+    python/backend/module.cpp -- -std=c++20 -DNDEBUG -I. '-DCOHORT_TORCH_VERSION=""' \
+    -isystem "$include" -isystem "$include/torch/csrc/api/include" -isystem "$include/python3.13" 2>&1 |
     { grep -v 'warnings\? generated' || true; }
 }
 
 cpp='\.(c|cc|cpp|h)$'
-starlark='(^|/)(BUILD|WORKSPACE)$|\.bzl$'
+library='^(base|gpu|nvls|pg|topology|witness)/'
+starlark='(^|/)(BUILD|WORKSPACE)$|\.(bzl|bazel)$'
 # Cohort builds with Bazel 7's native C++ and shell rules, which need no download.
 buildifier=("$linters/buildifier" "--warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test,-native-sh-test,-native-sh-library,-native-sh-binary")
 if $fix; then
@@ -76,8 +114,10 @@ else
   check ruff '\.pyi?$' "$linters/ruff" check --quiet
   check ruff '\.pyi?$' "$linters/ruff" format --quiet --check
   check mypy '^(python|scripts|tools)/.*\.py$' "$linters/mypy" --no-error-summary
-  standard=c11 check clang-tidy '\.c$' tidy
-  standard=c++20 check clang-tidy '\.cc$' tidy
+  check clang-tidy '\.c$' tidy c
+  check clang-tidy '\.cc$' tidy cpp
+  check alone "$library.*\.cc$" alone
+  check locks "$library.*\.(cc|h)$" locks
   check clang-tidy '^python/backend/.*\.(cpp|h)$' tidy_backend
 fi
 if ((${#failures[@]})); then

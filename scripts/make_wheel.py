@@ -1,4 +1,4 @@
-"""Packs python/ and the libraries that Bazel has built as a wheel. Run by scripts/wheel.sh."""
+"""Packs python/ and the libraries and tools that Bazel has built. Run by scripts/wheel.sh."""
 
 import base64
 import hashlib
@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 import tomllib
-from assemble import BUILT, Tree, add_headers, version
+from assemble import PLUGIN, Tree, add_headers, add_product, add_simulator, version
 
 PROJECT = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 # For any Python 3, since it calls the C API through ctypes.
@@ -39,8 +39,11 @@ def lay_out(root: Path, information: Path) -> None:
         if source.is_file():
             package.copy(source, source.relative_to("python"))
     add_headers(package)
-    for name in ("libcohort.so", "libcohort_mpi.so"):
-        package.add(BUILT / "cohort" / name, Path("lib", name), isolate=True)
+    tools = [Path("tools", name) for name in PROJECT["scripts"] if name != "cohort-sim"]
+    libraries = ("cohort/libcohort.so", "cohort/libcohort_mpi.so", "tools/libcohort-watch.so")
+    for path in (*tools, *map(Path, libraries), PLUGIN):
+        add_product(package, path)
+    add_simulator(package)
 
     tree = Tree(root / information)
     tree.write(Path("METADATA"), metadata())
@@ -48,9 +51,10 @@ def lay_out(root: Path, information: Path) -> None:
         Path("WHEEL"),
         f"Wheel-Version: 1.0\nGenerator: cohort\nRoot-Is-Purelib: false\nTag: {TAG}\n",
     )
+    groups = {"console_scripts": PROJECT["scripts"], **PROJECT["entry-points"]}
     entry_points = [
         f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in entries.items())
-        for group, entries in PROJECT["entry-points"].items()
+        for group, entries in groups.items()
     ]
     tree.write(Path("entry_points.txt"), "\n".join(entry_points))
     for notice in (Path("LICENSE"), *Path("cohort/package").glob("*.txt")):
@@ -70,7 +74,8 @@ def pack(root: Path, information: Path, wheel: Path) -> None:
     with zipfile.ZipFile(wheel, "w") as archive:
         for name in sorted(files):
             entry = zipfile.ZipInfo(str(name))
-            entry.external_attr = (stat.S_IFREG | 0o644) << 16
+            mode = 0o755 if name.parent.name == "bin" or name.suffix == ".sh" else 0o644
+            entry.external_attr = (stat.S_IFREG | mode) << 16
             archive.writestr(entry, files[name], zipfile.ZIP_DEFLATED)
 
 

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # ./run python-check: installs the Python package with pip as users would, outside the checkout, and
-# tests it and its torch.distributed backend on PyTorch for the CPU.
+# tests it and its torch.distributed backend on the newest and the oldest PyTorch, for the CPU.
 
 cd "${root:?}" || exit
-pytorch=$(conda_prefix pytorch)
+pytorch=$(conda_prefix pytorch) && oldest=$(conda_prefix pytorch-oldest) || exit
 work=$(mktemp -d)
 trap 'wait; rm -rf "$work"' EXIT
 export PYTHONDONTWRITEBYTECODE=1 PIP_NO_INDEX=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -27,6 +27,7 @@ git -C clone -c user.name=check -c user.email=check@localhost -c commit.gpgsign=
 for name in wheel git; do
   "$pytorch/bin/python" -m venv --system-site-packages --without-pip "$name"
 done
+"$oldest/bin/python" -m venv --system-site-packages --without-pip oldest
 
 launch() { timeout 400 tests/support/launch.sh "$@"; }
 
@@ -35,18 +36,31 @@ install_and_cycle() {
   "$1/bin/python" -m pip install "$2" && launch host 4 "$1/bin/python" tests/python/cycles.py
 }
 
+# build_backend ENVIRONMENT
 build_backend() {
-  wheel/bin/python -m pip install --no-build-isolation wheel/lib/python3.*/site-packages/cohort/backend
+  "$1/bin/python" -m pip install --no-build-isolation "$1"/lib/python3.??/site-packages/cohort/backend
 }
 
-# suite host|sim RANKS FILE: every rank runs the file, and stops at its first failure.
+# suite ENVIRONMENT host|sim RANKS FILE: every rank runs the file, and stops at its first failure.
 suite() {
-  launch "$1" "$2" wheel/bin/python -m pytest -x "tests/python/$3"
+  launch "$2" "$3" "$1/bin/python" -m pytest -x "tests/python/$4"
 }
 
 under_torchrun() {
   launch sim 0 wheel/bin/python -m torch.distributed.run --nproc-per-node=4 --rdzv-backend=c10d \
     --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 -m -- pytest -x "tests/python/$1"
+}
+
+# The wheel alone, with no MPI on any path, runs the main job and catches a leak.
+tools_from_wheel() {
+  local run=(timeout 300 env -u LD_LIBRARY_PATH PATH="$work/wheel/bin:/usr/bin:/bin" cohort-sim --
+    python -m torch.distributed.run --nproc-per-node=4 --rdzv-backend=c10d
+    --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --no-python cohort-stress --nvls_kib=1)
+  "${run[@]}" --tp=2 --pp=2 --etp=1 --cycles=5 --json=clean.json &&
+    grep '"verdict": "clean"' clean.json &&
+    ! "${run[@]}" --cycles=20 --extra_cycles=0 --leak=multicast --json=leak.json &&
+    grep '"verdict": "leak"' leak.json &&
+    for tool in doctor plan watch; do "wheel/bin/cohort-$tool" --version || return; done
 }
 
 # Leaves the output and the status of a check in files, so that it can run beside another.
@@ -57,14 +71,33 @@ check() {
 }
 
 check from-wheel install_and_cycle wheel "$wheel"
-check backend-build build_backend &
+check oldest-from-wheel install_and_cycle oldest "$wheel"
+{
+  check backend-build build_backend wheel
+  check oldest-backend-build build_backend oldest
+} &
 check from-git install_and_cycle git "git+file://$work/clone"
-check package suite host 0 package_test.py
+check package suite wheel host 0 package_test.py
+check meshes suite wheel host 0 mesh_test.py
+check registry-on-host suite wheel host 4 registry_test.py
+check registry-on-simulator suite wheel sim 4 registry_test.py
 wait
-check registry-on-host suite host 4 registry_test.py
-check registry-on-simulator suite sim 4 registry_test.py
-check backend suite host 4 backend_test.py
+# These mostly wait, so they run beside the rest.
+{
+  check faults suite wheel sim 0 faults_test.py
+  check oldest-faults suite oldest sim 0 faults_test.py
+  check worlds suite wheel sim 0 worlds_test.py
+  check oldest-worlds suite oldest sim 0 worlds_test.py
+  check changes suite wheel sim 0 changes_test.py
+} &
+check backend suite wheel host 4 backend_test.py
+check oldest-backend suite oldest host 4 backend_test.py
 check torchrun under_torchrun torchrun_test.py
+check tools tools_from_wheel
+check launcher under_torchrun launcher_test.py
+check streams suite wheel sim 0 streams_test.py
+check launch suite wheel host 0 launch_test.py
+wait
 
 passed=0 failed=0
 for file in *.status; do

@@ -9,6 +9,7 @@ output=$(realpath -m "$1")
 activate_toolchain
 cd "$root"
 bazel build --show_result=0 --noshow_progress --ui_event_filters=-info \
-  //cohort:libcohort.so //cohort:libcohort_mpi.so >&2
+  //cohort:libcohort.so //cohort:libcohort_mpi.so //tools:cohort-{doctor,plan,stress,watch} \
+  //tests/sim:libraries >&2
 # pip's build environment is for another Python than the toolchain's.
 env -u PYTHONPATH python3 -B scripts/make_wheel.py "$output"

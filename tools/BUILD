@@ -1,4 +1,6 @@
+load("//cohort:defs.bzl", "shared_library")
 load("//third_party:unity.bzl", "unity_library")
+load("//tools/common:embed.bzl", "embed")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -7,39 +9,17 @@ package(default_visibility = [
     "//tools:__subpackages__",
 ])
 
-unity_library(
-    name = "cli",
-    srcs = [
-        "cli.cc",
-        "layout_flags.cc",
-        "output.cc",
-    ],
-    hdrs = [
-        "cli.h",
-        "layout_flags.h",
-        "output.h",
-    ],
-    deps = [
-        "//topology:config_file",
-        "//topology:names",
-        "//topology:version",
-    ],
-)
-
-cc_library(
-    name = "mpi_job",
-    srcs = ["mpi_job.cc"],
-    hdrs = ["mpi_job.h"],
-    deps = [
-        ":cli",
-        "//gpu:driver",
-        "@cohort_deps//:mpi",
-    ],
-)
-
 cc_binary(
     name = "cohort-stress",
+    data = [":libcohort-tools-mpi.so"],
     deps = ["//tools/stress:main"],
+)
+
+# All that cohort-stress and cohort-doctor have of MPI, so that they start where there is none.
+shared_library(
+    name = "libcohort-tools-mpi.so",
+    host = ["//tools/common:any_job"],
+    deps = ["//tools/common:mpi_job"],
 )
 
 cc_binary(
@@ -63,18 +43,68 @@ cc_binary(
 )
 
 cc_binary(
+    name = "cohort-switch",
+    data = [
+        ":libcohort-switch-cuda.so",
+        ":libcohort-switch-cupti.so",
+        ":libcohort-switch-nvml.so",
+    ],
+    deps = ["//tools/switch:main"],
+)
+
+# These are loaded into other people's programs too.
+[
+    cc_binary(
+        name = "libcohort-switch-{}.so".format(part),
+        additional_linker_inputs = ["//tools/switch:exports.lds"] + real,
+        linkopts = [
+            "-Wl,--version-script=$(location //tools/switch:exports.lds)",
+            "-Wl,-z,nodelete,-Bsymbolic,-soname," + soname,
+            "-l:libstdc++.a",
+        ] + ["-Wl,--push-state,--no-as-needed,$(location {}),--pop-state".format(name) for name in real],
+        linkshared = True,
+        deps = ["//tools/switch:" + part],
+    )
+    for part, soname, real in [
+        (
+            "cuda",
+            "libcuda.so.1",
+            ["//tools/switch:libcohort-switch-real-cuda.so"],
+        ),
+        (
+            "cupti",
+            "libcohort-switch-cupti.so",
+            [],
+        ),
+        (
+            "nvml",
+            "libnvidia-ml.so.1",
+            ["//tools/switch:libcohort-switch-real-nvml.so"],
+        ),
+    ]
+]
+
+cc_binary(
     name = "cohort-plan",
     deps = [":plan_main"],
 )
 
+embed(
+    name = "kPlanPage",
+    src = "plan/page.html",
+)
+
 unity_library(
     name = "plan_main",
-    srcs = glob(["plan/*"]),
+    srcs = glob([
+        "plan/*.cc",
+        "plan/*.h",
+    ]) + [":kPlanPage"],
     deps = [
-        ":cli",
+        "//base:status",
         "//gpu:nccl_version",
-        "//gpu:status_macros",
         "//nvls:budget",
+        "//tools/common",
         "//topology:plan",
     ],
 )
@@ -86,6 +116,7 @@ cc_binary(
 
 cc_binary(
     name = "cohort-doctor",
+    data = [":libcohort-tools-mpi.so"],
     deps = [":doctor_main"],
 )
 
@@ -93,15 +124,13 @@ unity_library(
     name = "doctor_main",
     srcs = glob(["doctor/*"]),
     deps = [
-        ":cli",
-        ":mpi_job",
         "//gpu:device",
         "//gpu:nccl",
         "//gpu:nccl_settings",
         "//nvls:capability",
-        "//nvls:witness",
-        "//pg:mpi",
+        "//pg",
+        "//tools/common:any_job",
         "//topology:plan",
-        "@cohort_deps//:json",
+        "//witness",
     ],
 )

@@ -6,6 +6,7 @@ exports_files([
     "config.h",
     "config_file.h",
     "members.h",
+    "mesh.h",
     "version.h",
 ])
 
@@ -36,23 +37,41 @@ cc_library(
     deps = ["@cohort_deps//:absl"],
 )
 
+# Implemented by :layout.
+cc_library(
+    name = "mesh_header",
+    hdrs = ["mesh.h"],
+    deps = [
+        ":config",
+        ":members",
+    ],
+)
+
 unity_library(
     name = "layout",
     srcs = [
         "grid.cc",
         "kinds.cc",
         "layout.cc",
+        "megatron.cc",
+        "mesh.cc",
+        "mesh_rules.cc",
         "options.cc",
+        "sizes.cc",
     ],
     hdrs = [
         "grid.h",
         "kinds.h",
         "layout.h",
+        "megatron.h",
+        "mesh_rules.h",
         "options.h",
+        "sizes.h",
     ],
     deps = [
         ":config",
         ":members",
+        ":mesh_header",
         ":names",
     ],
 )
@@ -72,22 +91,17 @@ alias(
     actual = ":plan",
 )
 
-unity_library(
-    name = "config_file",
-    srcs = [
-        "config_file.cc",
-        "document.cc",
-        "settings.cc",
-        "text_input.cc",
-    ],
-    hdrs = [
-        "config_file.h",
-        "document.h",
-        "settings.h",
-    ],
+cc_library(
+    name = "config_file_header",
+    hdrs = ["config_file.h"],
+    visibility = ["//topology/config:__pkg__"],
     deps = [
-        ":layout",
-        "@cohort_deps//:json",
-        "@cohort_deps//:yaml",
+        ":config",
+        "@cohort_deps//:absl",
     ],
+)
+
+alias(
+    name = "config_file",
+    actual = "//topology/config",
 )

@@ -12,11 +12,14 @@
 // settings together apply when the layout is used. An error names the file and the line.
 namespace cohort {
 
-// JSON, YAML or Megatron's flags, told apart by their look.
+// JSON, YAML or a command line, told apart by their look. Megatron's keys are found at any depth.
 absl::StatusOr<LayoutConfig> ParseConfig(std::string_view text);
+// Where several sections hold a layout, the one at a dotted path such as "actor.megatron".
+absl::StatusOr<LayoutConfig> ParseConfig(std::string_view text, std::string_view section);
 
 // The same from a file, or from standard input for "-".
 absl::StatusOr<LayoutConfig> LoadConfig(const std::string& path);
+absl::StatusOr<LayoutConfig> LoadConfig(const std::string& path, std::string_view section);
 
 // A Megatron command line. Flags that do not bear on groups are skipped, unless they look like a
 // misspelling of one that does.

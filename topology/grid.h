@@ -1,19 +1,17 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
-#include "absl/status/statusor.h"
-#include "topology/config.h"
+#include "absl/functional/function_ref.h"
 #include "topology/members.h"
 
 namespace cohort::internal {
 
-inline constexpr int kMaxWorld = 1 << 21;
-inline constexpr size_t kMaxLevels = 32;  // Of hierarchical_cp.
+// Every other one of this many axes is the most that Members holds in closed form.
+inline constexpr int kMaxAxes = 8;
 
-enum Axis { kTp, kGtp, kCp, kEp, kDp, kPp, kAxisCount };
-
-// A set of axes, one bit each.
+// A set of a grid's axes, one bit each.
 using Axes = unsigned;
 
 template <typename... Each>
@@ -21,27 +19,25 @@ constexpr Axes AxesOf(Each... axes) {
   return ((1U << axes) | ...);
 }
 
-// One numbering of a layout's ranks by six coordinates.
+// A numbering of consecutive ranks by coordinates. A mesh is one grid, and Megatron's layout two.
 struct Grid {
-  int offset = 0;
+  int offset = 0;  // The first rank.
   int count = 0;
-  std::array<Axis, kAxisCount> order = {};  // The fastest-varying first.
-  std::array<int, kAxisCount> size = {};
-  std::array<int, kAxisCount> stride = {};
+  std::array<int, kMaxAxes> size = {};
+  std::array<int, kMaxAxes> stride = {};
+  std::vector<int> order = {};  // The axes in use, the fastest-varying first.
 
-  int Coordinate(int rank, Axis axis) const { return (rank - offset) / stride[axis] % size[axis]; }
+  // Sets the order, and the strides from it and the sizes.
+  void Arrange(std::vector<int> fastest_first);
 
-  // The ranks that differ from `rank` only on `axes`. With the dp axis cut into `dp_parts` equal
-  // parts, only those in the rank's part.
-  Members Along(Axes axes, int rank, int dp_parts = 1) const;
+  int Coordinate(int rank, int axis) const { return (rank - offset) / stride[axis] % size[axis]; }
+
+  // The ranks that differ from `rank` only on `axes`. With the axis `cut` cut into equal `parts`,
+  // only those in the rank's part.
+  Members Along(Axes axes, int rank, int cut = 0, int parts = 1) const;
+
+  // Visits the groups along `axes` by ascending first member.
+  void ForEachGroup(Axes axes, absl::FunctionRef<void(const Members&)> visit) const;
 };
-
-struct Grids {
-  Grid dense;
-  Grid expert;
-};
-
-// Applies the rules of docs/layouts.md in order. An error starts with the rule's name.
-absl::StatusOr<Grids> MakeGrids(const LayoutConfig& config);
 
 }  // namespace cohort::internal

@@ -89,7 +89,7 @@ std::vector<Kind> MakeKinds(const LayoutConfig& config, const Grids& grids) {
                       std::count(std::begin(kTwinned), std::end(kTwinned), row.name) > 0;
     const auto add = [&](const absl::AlphaNum& suffix, int size = 1, int stride = 1) {
       kinds.push_back({absl::StrCat(row.name, suffix), row.option_key, expert, row.axes, row.piece,
-                       size, stride, twin});
+                       size, stride, twin, std::string(row.lane)});
     };
     switch (row.when) {
       case kAlways:
@@ -129,13 +129,15 @@ std::string_view LaneOf(std::string_view kind) {
   return row != nullptr ? row->lane : "model";
 }
 
+bool IsKind(std::string_view kind) { return FindRow(kind) != nullptr; }
+
 bool IsOptionKey(std::string_view key) {
   return std::any_of(std::begin(kRows), std::end(kRows),
                      [&](const Row& row) { return row.option_key == key; });
 }
 
 absl::Status CheckGroupKey(std::string_view key) {
-  if (FindRow(key) != nullptr || IsOptionKey(key)) return absl::OkStatus();
+  if (IsKind(key) || IsOptionKey(key)) return absl::OkStatus();
   std::vector<std::string> known;
   for (const Row& row : kRows) {
     known.push_back(absl::StrCat(row.name, row.when == kEachHybridSize ? "2"

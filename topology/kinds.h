@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "topology/config.h"
-#include "topology/grid.h"
+#include "topology/megatron.h"
 
 namespace cohort::internal {
 
@@ -29,9 +29,11 @@ struct Kind {
   int size = 1;
   int stride = 1;
   bool twin = false;  // It has a CPU twin.
+  std::string lane = {};
 };
 
-// The kinds that a valid config makes, in order of creation.
+// The kinds that a valid config of Megatron's makes, in order of creation. The rest of this file is
+// about those kinds too, and not a mesh's.
 std::vector<Kind> MakeKinds(const LayoutConfig& config, const Grids& grids);
 
 // The kind that stands in when `kind` is not made, or "".
@@ -39,6 +41,9 @@ std::string_view FallbackOf(std::string_view kind);
 
 // The lane of a kind: "pipeline", "gradients", "dispatch", "context", "weights" or "model".
 std::string_view LaneOf(std::string_view kind);
+
+// Whether some config of Megatron's makes the kind.
+bool IsKind(std::string_view kind);
 
 // Whether Megatron looks the key up in its nccl_communicator_config_path file.
 bool IsOptionKey(std::string_view key);

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "topology/config.h"
 #include "topology/members.h"
+#include "topology/mesh.h"
 
 namespace cohort::internal {
 
@@ -29,15 +30,21 @@ class Layout {
   // The ranks that the layout covers.
   Members ranks() const;
 
+  // The config's mesh, or for Megatron's sizes the dense grid, over ranks().
+  Mesh mesh() const;
+
   // The kinds that are made, in order of creation.
   const std::vector<std::string>& kinds() const;
 
-  // The kind that answers a lookup: itself if it is made, else its fallback, if it has one. Also
-  // takes the names of CPU twins.
+  // The kind that answers a lookup: itself if it is made, else its fallback or the mesh's kind
+  // along the same axes, if there is one. Also takes the names of CPU twins.
   std::optional<std::string> Resolve(std::string_view kind) const;
 
   // Whether a made kind has a CPU twin.
   bool HasTwin(std::string_view kind) const;
+
+  // The lane of a made kind or twin.
+  std::string_view LaneOf(std::string_view kind) const;
 
   // A made kind's options, checked: those under its name, laid over those under its option key.
   GroupOptions OptionsOf(std::string_view kind) const;

@@ -70,7 +70,7 @@ Members Members::OfSorted(std::vector<int> ranks) {
 }
 
 bool Members::IsWholeLattice() const {
-  return list_ == nullptr && size_ == axes_[0].size * axes_[1].size * axes_[2].size;
+  return list_ == nullptr && size_ == axes_[0].size * axes_[1].size * axes_[2].size * axes_[3].size;
 }
 
 int Members::operator[](int place) const {

@@ -56,7 +56,7 @@ class Members {
   // sequence is list_ or else the lattice that the axes span, innermost first. No axis in use has
   // size 1 or merely continues the one before, so a whole lattice has just one form.
   std::shared_ptr<const std::vector<int>> list_;
-  std::array<Axis, 3> axes_ = {};
+  std::array<Axis, 4> axes_ = {};
   int axis_count_ = 0;
   int base_ = 0;
   int skip_ = 0;

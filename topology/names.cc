@@ -34,6 +34,10 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return table.back();
 }
 
+bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
 std::string FoldName(std::string_view name) {
   std::string folded = absl::AsciiStrToLower(name);
   std::replace(folded.begin(), folded.end(), '-', '_');

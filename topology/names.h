@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 
@@ -9,6 +10,8 @@ namespace cohort::internal {
 
 // In lower case and with underscores for hyphens, so that spellings of one name compare equal.
 std::string FoldName(std::string_view name);
+
+bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names);
 
 // Counts insertions, deletions, substitutions and swaps of neighbours. For short texts only.
 size_t EditDistance(std::string_view a, std::string_view b);

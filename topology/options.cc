@@ -1,6 +1,5 @@
 #include "topology/options.h"
 
-#include <tuple>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -11,13 +10,18 @@
 namespace cohort::internal {
 
 absl::StatusOr<GroupOptions> CheckedOptions(GroupOptions options) {
-  for (const auto& [field, value, least] :
-       {std::tuple("min_ctas", options.min_ctas, 1), std::tuple("max_ctas", options.max_ctas, 1),
-        std::tuple("cga_cluster_size", options.cga_cluster_size, 0)}) {
-    if (value && *value < least) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(field, " is ", *value, "; make it at least ", least, " or leave it unset"));
-    }
+  for (const auto& [name, field, least, most] : kNumericOptions) {
+    const std::optional<int> value = options.*field;
+    if (!value || (*value >= least && *value <= most)) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        name, " is ", *value, "; make it ",
+        most == INT_MAX ? absl::StrCat("at least ", least) : absl::StrCat(least, " to ", most),
+        " or leave it unset"));
+  }
+  // NCCL's default mode is 2, and with that it would only warn and turn the ordering on again.
+  if (options.graph_stream_ordering == 0 && options.graph_usage_mode.value_or(2) == 2) {
+    return absl::InvalidArgumentError(
+        "graph_stream_ordering 0 needs graph_usage_mode 0 or 1; set that too, or leave it unset");
   }
   if (options.min_ctas && options.max_ctas && *options.min_ctas > *options.max_ctas) {
     return absl::InvalidArgumentError(absl::StrCat("min_ctas ", *options.min_ctas,
@@ -37,10 +41,10 @@ absl::StatusOr<GroupOptions> CheckedOptions(GroupOptions options) {
 
 std::string SharingKey(const GroupOptions& options) {
   std::vector<std::string> parts;
-  if (options.min_ctas) parts.push_back(absl::StrCat("min_ctas=", *options.min_ctas));
-  if (options.max_ctas) parts.push_back(absl::StrCat("max_ctas=", *options.max_ctas));
-  if (options.cga_cluster_size) {
-    parts.push_back(absl::StrCat("cga_cluster_size=", *options.cga_cluster_size));
+  for (const NumericOption& option : kNumericOptions) {
+    if (const std::optional<int> value = options.*option.field) {
+      parts.push_back(absl::StrCat(option.name, "=", *value));
+    }
   }
   if (!options.net_name.empty()) parts.push_back("net_name=" + FoldName(options.net_name));
   if (options.high_priority_stream) parts.emplace_back("high_priority_stream");
@@ -49,9 +53,9 @@ std::string SharingKey(const GroupOptions& options) {
 }
 
 GroupOptions Overlay(GroupOptions base, const GroupOptions& top) {
-  if (top.min_ctas) base.min_ctas = top.min_ctas;
-  if (top.max_ctas) base.max_ctas = top.max_ctas;
-  if (top.cga_cluster_size) base.cga_cluster_size = top.cga_cluster_size;
+  for (const NumericOption& option : kNumericOptions) {
+    if (top.*option.field) base.*option.field = top.*option.field;
+  }
   if (!top.net_name.empty()) base.net_name = top.net_name;
   base.high_priority_stream |= top.high_priority_stream;
   base.sharp |= top.sharp;

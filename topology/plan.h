@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "topology/config.h"
-#include "topology/kinds.h"
 #include "topology/layout.h"
 #include "topology/members.h"
 #include "topology/options.h"

@@ -24,6 +24,8 @@ jobs:
         include:
           - name: all checks
             command: .ci/run
+          - name: thread sanitizer
+            command: ./run test --config=tsan
           # Also part of .ci/run. On its own it answers sooner, and keeps its reports.
           - name: leak check
             command: ./run leak-check --reports=leak-reports

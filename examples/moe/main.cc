@@ -10,8 +10,8 @@
 
 #include "absl/strings/str_format.h"
 #include "examples/moe/model.h"
-#include "tools/cli.h"
-#include "tools/mpi_job.h"
+#include "tools/common/cli.h"
+#include "tools/common/mpi_job.h"
 
 namespace moe {
 namespace {
@@ -136,7 +136,7 @@ int Main(int argc, char** argv) {
 
   cohort::Options options = {.deadline = absl::Minutes(1)};
   const auto job = tools::MpiJob::Start(share_gpu, options.deadline);
-  if (!job.ok()) return cli.Fail(job.status(), tools::kExitFailure);
+  if (!job.ok()) return cli.Fail(job.status(), tools::MpiJob::ExitStatus(job.status()));
   options.device = (*job)->device();
   if (backend != "auto") {
     options.backend = backend == "nccl" ? cohort::Backend::kNccl : cohort::Backend::kHost;

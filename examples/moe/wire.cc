@@ -23,14 +23,15 @@ absl::StatusOr<Wire> Wire::Create(cohort::Registry& registry) {
   return wire;
 }
 
-Vector Wire::Run(const Vector& in, size_t out_length, Call call) {
+Vector Wire::Run(const Group& group, const Vector& in, size_t out_length, Call call) {
   Vector out(out_length);
   if (!status_.ok()) return out;
-  status_ = device_ == nullptr ? call(in.data(), out.data(), nullptr) : RunOnDevice(in, out, call);
+  status_ =
+      device_ == nullptr ? call(in.data(), out.data(), nullptr) : RunOnDevice(group, in, out, call);
   return status_.ok() ? out : Vector(out_length);
 }
 
-absl::Status Wire::RunOnDevice(const Vector& in, Vector& out, Call call) {
+absl::Status Wire::RunOnDevice(const Group& group, const Vector& in, Vector& out, Call call) {
   using cohort::gpu::Address;
   const size_t in_bytes = in.size() * sizeof(double), out_bytes = out.size() * sizeof(double);
   if (in_bytes + out_bytes > kDeviceBytes) {
@@ -43,6 +44,8 @@ absl::Status Wire::RunOnDevice(const Vector& in, Vector& out, Call call) {
     COHORT_RETURN_IF_ERROR(staging_.Copy(device_in, in.data(), in_bytes, stream_.get()));
   }
   COHORT_RETURN_IF_ERROR(call(device_in, device_out, stream_.get()));
+  // Not a plain wait for the stream, which would also succeed after an abort.
+  COHORT_RETURN_IF_ERROR(group.Synchronize(stream_.get()));
   if (!out.empty()) {
     COHORT_RETURN_IF_ERROR(COHORT_CU(device_->driver(), cuMemcpyAsync, Address(out.data()),
                                      Address(device_out), out_bytes, stream_.get()));
@@ -51,20 +54,20 @@ absl::Status Wire::RunOnDevice(const Vector& in, Vector& out, Call call) {
 }
 
 Vector Wire::Sum(const Group& group, const Vector& in) {
-  return Run(in, in.size(), [&](const void* from, void* to, Stream stream) {
+  return Run(group, in, in.size(), [&](const void* from, void* to, Stream stream) {
     return group.AllReduce(from, to, in.size(), kFloat64, cohort::kSum, stream);
   });
 }
 
 Vector Wire::AllGather(const Group& group, const Vector& in) {
-  return Run(in, in.size() * group.size(), [&](const void* from, void* to, Stream stream) {
+  return Run(group, in, in.size() * group.size(), [&](const void* from, void* to, Stream stream) {
     return group.AllGather(from, to, in.size(), kFloat64, stream);
   });
 }
 
 Vector Wire::ReduceScatter(const Group& group, const Vector& in) {
   const size_t length = in.size() / group.size();
-  return Run(in, length, [&](const void* from, void* to, Stream stream) {
+  return Run(group, in, length, [&](const void* from, void* to, Stream stream) {
     return group.ReduceScatter(from, to, length, kFloat64, cohort::kSum, stream);
   });
 }
@@ -72,9 +75,10 @@ Vector Wire::ReduceScatter(const Group& group, const Vector& in) {
 std::vector<Vector> Wire::AllToAll(const Group& group, const std::vector<Vector>& in) {
   Vector mine(in.size());
   for (size_t i = 0; i < in.size(); ++i) mine[i] = static_cast<double>(in[i].size());
-  const Vector theirs = Run(mine, mine.size(), [&](const void* from, void* to, Stream stream) {
-    return group.AllToAll(from, to, 1, kFloat64, stream);
-  });
+  const Vector theirs =
+      Run(group, mine, mine.size(), [&](const void* from, void* to, Stream stream) {
+        return group.AllToAll(from, to, 1, kFloat64, stream);
+      });
   return AllToAll(group, in, {theirs.begin(), theirs.end()});
 }
 
@@ -87,7 +91,7 @@ std::vector<Vector> Wire::AllToAll(const Group& group, const std::vector<Vector>
     in_lengths.push_back(piece.size());
   }
   const Vector received =
-      Run(packed, std::reduce(lengths.begin(), lengths.end()),
+      Run(group, packed, std::reduce(lengths.begin(), lengths.end()),
           [&](const void* from, void* to, Stream stream) {
             return group.AllToAll(from, in_lengths, to, lengths, kFloat64, stream);
           });
@@ -101,13 +105,13 @@ std::vector<Vector> Wire::AllToAll(const Group& group, const std::vector<Vector>
 }
 
 void Wire::Send(const Group& group, int peer, const Vector& in) {
-  Run(in, 0, [&](const void* from, void*, Stream stream) {
+  Run(group, in, 0, [&](const void* from, void*, Stream stream) {
     return group.Send(from, in.size(), kFloat64, peer, stream);
   });
 }
 
 Vector Wire::Receive(const Group& group, int peer, size_t length) {
-  return Run({}, length, [&](const void*, void* to, Stream stream) {
+  return Run(group, {}, length, [&](const void*, void* to, Stream stream) {
     return group.Receive(to, length, kFloat64, peer, stream);
   });
 }

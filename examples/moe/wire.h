@@ -37,8 +37,8 @@ class Wire {
  private:
   using Call = absl::FunctionRef<absl::Status(const void* in, void* out, cohort::Stream stream)>;
 
-  Vector Run(const Vector& in, size_t out_length, Call call);
-  absl::Status RunOnDevice(const Vector& in, Vector& out, Call call);
+  Vector Run(const cohort::Group& group, const Vector& in, size_t out_length, Call call);
+  absl::Status RunOnDevice(const cohort::Group& group, const Vector& in, Vector& out, Call call);
 
   absl::Status status_;
   std::shared_ptr<const cohort::gpu::Device> device_;  // Null on the host backend.

@@ -9,7 +9,7 @@ cc_library(
     name = "handles",
     hdrs = ["handles.h"],
     deps = [
-        "//gpu:status_macros",
+        "//base:status",
         "//pg:c_header",
         "//pg:headers",
     ],
@@ -18,22 +18,29 @@ cc_library(
 unity_library(
     name = "c",
     srcs = [
+        "arguments.cc",
+        "arguments.h",
         "callbacks.cc",
         "callbacks.h",
+        "changes.cc",
         "group.cc",
+        "launch.cc",
+        "layout.cc",
         "registry.cc",
         "report.cc",
     ],
     deps = [
         ":handles",
+        "//base:json",
+        "//base:mutex",
         "//gpu:device",
-        "//nvls:growth",
-        "//nvls:witness",
         "//pg",
         "//pg:store",
         "//topology:config_file",
         "//topology:layout",
         "//topology:version",
+        "//witness",
+        "//witness:growth",
     ],
     alwayslink = True,
 )
@@ -43,8 +50,10 @@ cc_library(
     srcs = ["mpi.cc"],
     deps = [
         ":handles",
+        "//base:launcher",
         "//pg:c_mpi_header",
         "//pg:mpi",
+        "//pg/coordination/mpi:status",
     ],
     alwayslink = True,
 )

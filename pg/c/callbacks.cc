@@ -1,13 +1,11 @@
 // Errors, and the calls that go from Cohort to the caller.
 #include "pg/c/callbacks.h"
 
-#include <chrono>
-#include <condition_variable>
-#include <mutex>
 #include <optional>
 
 #include "absl/base/no_destructor.h"
 #include "absl/cleanup/cleanup.h"
+#include "base/mutex.h"
 #include "pg/c/handles.h"
 #include "pg/store.h"
 #include "topology/version.h"
@@ -21,10 +19,10 @@ namespace {
 
 // One for the process, like the language runtime that it protects. Threads may use it during exit.
 struct Gate {
-  std::mutex mutex;
-  std::condition_variable idle;
-  int running = 0;
-  bool closed = false;
+  Mutex mutex;
+  CondVar idle;
+  int running ABSL_GUARDED_BY(mutex) = 0;
+  bool closed ABSL_GUARDED_BY(mutex) = false;
 };
 
 Gate& TheGate() {
@@ -80,19 +78,35 @@ class CallbackStore : public KeyValueStore {
   bool owns_context_ = false;
 };
 
+cohort_error* OnCallbacks(
+    const cohort_store* store, cohort_bootstrap** bootstrap,
+    absl::FunctionRef<std::unique_ptr<Bootstrap>(std::shared_ptr<KeyValueStore>)> make) {
+  return Guard([&] {
+    COHORT_REQUIRE(bootstrap);
+    COHORT_ASSIGN_OR_RETURN(const auto calls, ReadStruct<cohort_store>(store, "cohort_store"));
+    if (!calls.set || !calls.get || !calls.add || !calls.remove) {
+      return absl::InvalidArgumentError("a cohort_store needs all of set, get, add and remove");
+    }
+    const auto adapter = std::make_shared<CallbackStore>(calls);
+    *bootstrap = new cohort_bootstrap{make(adapter)};
+    adapter->TakeContext();
+    return absl::OkStatus();
+  });
+}
+
 }  // namespace
 
 absl::Status CallBack(absl::FunctionRef<cohort_error*()> callback) {
   Gate& gate = TheGate();
   {
-    std::lock_guard lock(gate.mutex);
+    const MutexLock lock(gate.mutex);
     if (gate.closed)
       return absl::UnavailableError("callbacks have stopped: the process is exiting");
     ++gate.running;
   }
   absl::Cleanup leave = [&] {
-    std::lock_guard lock(gate.mutex);
-    if (--gate.running == 0) gate.idle.notify_all();
+    const MutexLock lock(gate.mutex);
+    if (--gate.running == 0) gate.idle.NotifyAll();
   };
   cohort_error* returned = nullptr;
   cohort_error* thrown = Guard([&] {
@@ -119,10 +133,13 @@ void cohort_string_free(char* text) { delete[] text; }
 
 bool cohort_stop_callbacks(double wait_seconds) {
   Gate& gate = TheGate();
-  std::unique_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   gate.closed = true;
-  const std::chrono::duration<double> wait(wait_seconds > 0 ? std::min(wait_seconds, 1e6) : 0);
-  return gate.idle.wait_for(lock, wait, [&] { return gate.running == 0; });
+  const Instant until = Now() + absl::Seconds(wait_seconds > 0 ? wait_seconds : 0);
+  while (gate.running > 0) {
+    if (!gate.idle.Wait(gate.mutex, until)) return false;
+  }
+  return true;
 }
 
 cohort_error* cohort_error_new(cohort_code code, const char* message) {
@@ -174,17 +191,15 @@ cohort_error* cohort_value_set(cohort_value* value, const void* bytes, size_t si
 
 cohort_error* cohort_store_bootstrap(const cohort_store* store, int rank, int size,
                                      const char* prefix, cohort_bootstrap** bootstrap) {
-  return Guard([&] {
-    COHORT_REQUIRE(bootstrap);
-    COHORT_ASSIGN_OR_RETURN(const auto calls, ReadStruct<cohort_store>(store, "cohort_store"));
-    if (!calls.set || !calls.get || !calls.add || !calls.remove) {
-      return absl::InvalidArgumentError("a cohort_store needs all of set, get, add and remove");
-    }
-    const auto adapter = std::make_shared<CallbackStore>(calls);
-    *bootstrap =
-        new cohort_bootstrap{cohort::StoreBootstrap(adapter, rank, size, Text(prefix, "cohort"))};
-    adapter->TakeContext();
-    return absl::OkStatus();
+  return OnCallbacks(store, bootstrap, [&](auto adapter) {
+    return cohort::StoreBootstrap(std::move(adapter), rank, size, Text(prefix, "cohort"));
+  });
+}
+
+cohort_error* cohort_join_bootstrap(const cohort_store* store, const char* prefix,
+                                    cohort_bootstrap** bootstrap) {
+  return OnCallbacks(store, bootstrap, [&](auto adapter) {
+    return cohort::JoinBootstrap(std::move(adapter), Text(prefix, "cohort"));
   });
 }
 

@@ -8,11 +8,13 @@ static_assert(COHORT_UINT8 == int{kUint8} && COHORT_INT32 == int{kInt32} &&
               COHORT_UINT32 == int{kUint32} && COHORT_INT64 == int{kInt64} &&
               COHORT_UINT64 == int{kUint64} && COHORT_FLOAT16 == int{kFloat16} &&
               COHORT_BFLOAT16 == int{kBfloat16} && COHORT_FLOAT32 == int{kFloat32} &&
-              COHORT_FLOAT64 == int{kFloat64});
+              COHORT_FLOAT64 == int{kFloat64} && COHORT_FLOAT8_E4M3 == int{kFloat8E4M3} &&
+              COHORT_FLOAT8_E5M2 == int{kFloat8E5M2});
 static_assert(COHORT_PRODUCT == int{kProduct} && COHORT_MIN == int{kMin} &&
               COHORT_MAX == int{kMax} && COHORT_AVERAGE == int{kAverage});
 
-cohort_error* On(const cohort_group* group, absl::FunctionRef<absl::Status(const Group&)> body) {
+cohort_error* OnGroup(const cohort_group* group,
+                      absl::FunctionRef<absl::Status(const Group&)> body) {
   return Guard([&] {
     COHORT_REQUIRE(group);
     return body(group->group);
@@ -21,8 +23,8 @@ cohort_error* On(const cohort_group* group, absl::FunctionRef<absl::Status(const
 
 cohort_error* Move(const cohort_group* group, cohort_data_type type,
                    absl::FunctionRef<absl::Status(const Group&, DataType)> body) {
-  return On(group, [&](const Group& self) {
-    COHORT_RETURN_IF_ERROR(CheckRange(type, COHORT_FLOAT64, "cohort_data_type"));
+  return OnGroup(group, [&](const Group& self) {
+    COHORT_RETURN_IF_ERROR(CheckRange(type, COHORT_FLOAT8_E5M2, "cohort_data_type"));
     return body(self, static_cast<DataType>(type));
   });
 }
@@ -32,6 +34,14 @@ cohort_error* Combine(const cohort_group* group, cohort_data_type type, cohort_r
   return Move(group, type, [&](const Group& self, DataType element) {
     COHORT_RETURN_IF_ERROR(CheckRange(op, COHORT_AVERAGE, "cohort_reduce_op"));
     return body(self, element, static_cast<ReduceOp>(op));
+  });
+}
+
+cohort_error* Scale(const cohort_group* group, cohort_data_type type, const cohort_factor* factor,
+                    absl::FunctionRef<absl::Status(const Group&, DataType, Factor)> body) {
+  return Move(group, type, [&](const Group& self, DataType element) {
+    COHORT_ASSIGN_OR_RETURN(const auto from, ReadStruct<cohort_factor>(factor, "cohort_factor"));
+    return body(self, element, {from.value, from.on_device});
   });
 }
 
@@ -45,7 +55,7 @@ absl::StatusOr<std::vector<Transfer>> ToTransfers(const cohort_transfer* transfe
     if (size != stride) return absl::InvalidArgumentError("all transfers need one struct_size");
     COHORT_ASSIGN_OR_RETURN(const auto from, ReadStruct<cohort_transfer>(given, "cohort_transfer"));
     COHORT_RETURN_IF_ERROR(CheckRange(from.direction, COHORT_RECEIVE, "cohort_direction"));
-    COHORT_RETURN_IF_ERROR(CheckRange(from.type, COHORT_FLOAT64, "cohort_data_type"));
+    COHORT_RETURN_IF_ERROR(CheckRange(from.type, COHORT_FLOAT8_E5M2, "cohort_data_type"));
     result.push_back({from.direction == COHORT_SEND ? Transfer::kSend : Transfer::kReceive,
                       from.buffer, from.count, static_cast<DataType>(from.type), from.peer});
   }
@@ -59,7 +69,7 @@ using namespace cohort;            // NOLINT(google-build-using-namespace)
 using namespace cohort::internal;  // NOLINT(google-build-using-namespace)
 
 cohort_error* cohort_group_get_info(const cohort_group* group, cohort_group_info* info) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     return WriteStruct({.struct_size = 0,
                         .name = self.name().c_str(),
                         .members = group->members.data(),
@@ -69,13 +79,14 @@ cohort_error* cohort_group_get_info(const cohort_group* group, cohort_group_info
                         .previous = self.previous(),
                         .backend = static_cast<cohort_backend>(self.backend()),
                         .stale = self.stale(),
-                        .nvls = self.nvls()},
+                        .nvls = self.nvls(),
+                        .ranks = group->ranks.data()},
                        info, "cohort_group_info");
   });
 }
 
 cohort_error* cohort_group_copy(const cohort_group* group, cohort_group** copy) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     COHORT_REQUIRE(copy);
     return HandOutGroup(self, copy);
   });
@@ -88,13 +99,13 @@ bool cohort_group_equal(const cohort_group* a, const cohort_group* b) {
 void cohort_group_free(cohort_group* group) { delete group; }
 
 cohort_error* cohort_group_set_collective_deadline(const cohort_group* group, double seconds) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     return self.SetCollectiveDeadline(seconds > 0 ? absl::Seconds(seconds) : absl::ZeroDuration());
   });
 }
 
 cohort_error* cohort_group_nccl(const cohort_group* group, ncclComm** communicator) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     COHORT_REQUIRE(communicator);
     COHORT_ASSIGN_OR_RETURN(*communicator, self.nccl());
     return absl::OkStatus();
@@ -102,7 +113,7 @@ cohort_error* cohort_group_nccl(const cohort_group* group, ncclComm** communicat
 }
 
 cohort_error* cohort_group_stream(const cohort_group* group, cohort_stream* stream) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     COHORT_REQUIRE(stream);
     COHORT_ASSIGN_OR_RETURN(*stream, self.stream());
     return absl::OkStatus();
@@ -146,6 +157,30 @@ cohort_error* cohort_reduce(const cohort_group* group, const void* in, void* out
   });
 }
 
+cohort_error* cohort_all_reduce_scaled(const cohort_group* group, const void* in, void* out,
+                                       size_t count, cohort_data_type type,
+                                       const cohort_factor* factor, cohort_stream stream) {
+  return Scale(group, type, factor, [&](const Group& self, DataType element, Factor by) {
+    return self.AllReduce(in, out, count, element, by, stream);
+  });
+}
+
+cohort_error* cohort_reduce_scatter_scaled(const cohort_group* group, const void* in, void* out,
+                                           size_t count, cohort_data_type type,
+                                           const cohort_factor* factor, cohort_stream stream) {
+  return Scale(group, type, factor, [&](const Group& self, DataType element, Factor by) {
+    return self.ReduceScatter(in, out, count, element, by, stream);
+  });
+}
+
+cohort_error* cohort_reduce_scaled(const cohort_group* group, const void* in, void* out,
+                                   size_t count, cohort_data_type type, const cohort_factor* factor,
+                                   int root, cohort_stream stream) {
+  return Scale(group, type, factor, [&](const Group& self, DataType element, Factor by) {
+    return self.Reduce(in, out, count, element, by, root, stream);
+  });
+}
+
 cohort_error* cohort_all_to_all(const cohort_group* group, const void* in, void* out, size_t count,
                                 cohort_data_type type, cohort_stream stream) {
   return Move(group, type, [&](const Group& self, DataType element) {
@@ -180,18 +215,30 @@ cohort_error* cohort_receive(const cohort_group* group, void* buffer, size_t cou
 
 cohort_error* cohort_batch(const cohort_group* group, const cohort_transfer* transfers,
                            size_t transfer_count, cohort_stream stream) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     COHORT_ASSIGN_OR_RETURN(const auto list, ToTransfers(transfers, transfer_count));
     return self.Batch(list, stream);
   });
 }
 
 cohort_error* cohort_barrier(const cohort_group* group, cohort_stream stream) {
-  return On(group, [&](const Group& self) { return self.Barrier(stream); });
+  return OnGroup(group, [&](const Group& self) { return self.Barrier(stream); });
+}
+
+cohort_error* cohort_synchronize(const cohort_group* group, cohort_stream stream) {
+  return OnGroup(group, [&](const Group& self) { return self.Synchronize(stream); });
+}
+
+cohort_error* cohort_group_finished(const cohort_group* group, bool* finished) {
+  return OnGroup(group, [&](const Group& self) {
+    COHORT_REQUIRE(finished);
+    COHORT_ASSIGN_OR_RETURN(*finished, self.Finished());
+    return absl::OkStatus();
+  });
 }
 
 cohort_error* cohort_agree_on_replay(const cohort_group* group, int64_t size, int64_t* agreed) {
-  return On(group, [&](const Group& self) {
+  return OnGroup(group, [&](const Group& self) {
     COHORT_REQUIRE(agreed);
     COHORT_ASSIGN_OR_RETURN(const std::optional<int64_t> result,
                             self.AgreeOnReplay(size < 0 ? std::nullopt : std::optional(size)));

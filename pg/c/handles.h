@@ -18,7 +18,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "gpu/status_macros.h"
+#include "base/status.h"
 #include "pg/c_api.h"
 #include "pg/registry.h"
 
@@ -40,10 +40,11 @@ struct cohort_registry {
 
 struct cohort_group {
   explicit cohort_group(cohort::Group handle)
-      : group(std::move(handle)), members(group.members().ToVector()) {}
+      : group(std::move(handle)), members(group.members().ToVector()), ranks(group.ranks()) {}
 
   cohort::Group group;
   std::vector<int> members;
+  std::vector<int> ranks;
 };
 
 struct cohort_attachment {

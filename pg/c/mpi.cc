@@ -1,7 +1,10 @@
 #include "pg/mpi.h"
 
+#include "absl/strings/str_cat.h"
+#include "base/launcher.h"
 #include "pg/c/handles.h"
 #include "pg/c_api_mpi.h"
+#include "pg/coordination/mpi/status.h"
 
 namespace {
 
@@ -19,10 +22,21 @@ bool Finalized() {
 
 // MPI ends the process if it is called at any other time.
 absl::Status CheckRunning() {
+  COHORT_RETURN_IF_ERROR(cohort::internal::SameMpi());
   if (Finalized())
     return absl::FailedPreconditionError("MPI has been finalized, and cannot restart");
   if (!Initialized()) return absl::FailedPreconditionError("initialize MPI first");
   return absl::OkStatus();
+}
+
+// Under another MPI's launcher, each process takes itself for the whole job.
+absl::Status CheckNotAlone(const cohort::internal::Launcher* launcher) {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (launcher == nullptr || launcher->size() == 1 || size > 1) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      launcher->name, " has started ", launcher->size(), " ranks, but MPI sees no other; use the ",
+      "mpirun of the MPI that Cohort was built with, or a store bootstrap"));
 }
 
 }  // namespace
@@ -63,12 +77,15 @@ cohort_error* cohort_mpi_initialize(bool* started, int* world) {
   return Guard([&] {
     COHORT_REQUIRE(started);
     COHORT_REQUIRE(world);
+    COHORT_RETURN_IF_ERROR(SameMpi());
+    const Launcher* const launcher = FindLauncher(Launcher::kMpi);
     const bool start = !Initialized();
     int level = 0;
     if (start && MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level) != MPI_SUCCESS) {
       return absl::UnavailableError("MPI_Init_thread failed; start the program with mpirun");
     }
     COHORT_RETURN_IF_ERROR(CheckRunning());
+    if (start) COHORT_RETURN_IF_ERROR(CheckNotAlone(launcher));
     *started = start;
     *world = MPI_Comm_c2f(MPI_COMM_WORLD);
     return absl::OkStatus();

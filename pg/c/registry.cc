@@ -1,12 +1,14 @@
 // The registry's lifecycle.
 #include <chrono>
+#include <cmath>
 #include <future>
 
+#include "pg/c/arguments.h"
 #include "pg/c/callbacks.h"
-#include "pg/c/handles.h"
-#include "topology/config_file.h"
-#include "topology/kinds.h"
-#include "topology/layout.h"
+
+struct cohort_deadline {
+  cohort::ScopedDeadline scope;
+};
 
 struct cohort_pending {
   std::shared_future<cohort::Report> report;
@@ -15,117 +17,22 @@ struct cohort_pending {
 namespace cohort::internal {
 namespace {
 
-static_assert(COHORT_BACKEND_AUTO == static_cast<int>(Backend::kAuto) &&
-              COHORT_BACKEND_NCCL == static_cast<int>(Backend::kNccl) &&
-              COHORT_BACKEND_HOST == static_cast<int>(Backend::kHost));
-static_assert(COHORT_SHARING_ALL == static_cast<int>(Sharing::kAll) &&
-              COHORT_SHARING_NONE == static_cast<int>(Sharing::kNone));
 static_assert(COHORT_RELEASE_COMMUNICATORS == static_cast<int>(Registry::kReleaseCommunicators));
-
-absl::StatusOr<Options> ToOptions(const cohort_options* given) {
-  Options options;
-  if (given == nullptr) return options;
-  COHORT_ASSIGN_OR_RETURN(const auto from, ReadStruct<cohort_options>(given, "cohort_options"));
-  COHORT_RETURN_IF_ERROR(CheckRange(from.backend, COHORT_BACKEND_HOST, "cohort_backend"));
-  COHORT_RETURN_IF_ERROR(CheckRange(from.sharing, COHORT_SHARING_NONE, "cohort_sharing"));
-  if (!(from.deadline_seconds >= 0 && from.collective_deadline_seconds >= 0)) {
-    return absl::InvalidArgumentError("a deadline must be a positive number of seconds");
-  }
-  COHORT_ASSIGN_OR_RETURN(const auto streams, List(from.streams, from.stream_count, "streams"));
-  options.backend = static_cast<Backend>(from.backend);
-  options.sharing = static_cast<Sharing>(from.sharing);
-  if (from.has_device) options.device = from.device;
-  if (from.deadline_seconds > 0) options.deadline = absl::Seconds(from.deadline_seconds);
-  if (from.collective_deadline_seconds > 0) {
-    options.collective_deadline = absl::Seconds(from.collective_deadline_seconds);
-  }
-  if (from.on_fault != nullptr) {
-    options.on_fault = [call = from.on_fault,
-                        context = from.fault_context](const absl::Status& status) {
-      const cohort_error fault(status);
-      CallBack([&]() -> cohort_error* {
-        call(context, &fault);
-        return nullptr;
-      }).IgnoreError();
-    };
-  }
-  options.watch_streams = !from.no_watch_streams;
-  options.streams.assign(streams.begin(), streams.end());
-  options.nonblocking = from.nonblocking;
-  options.connect = from.connect;
-  options.lazy = from.lazy;
-  options.keep_idle = from.keep_idle;
-  if (from.max_background != 0) options.max_background = from.max_background;
-  if (from.nvls_slots != 0) options.nvls.slots = from.nvls_slots;
-  options.nvls.reserve = from.nvls_reserve;
-  options.nvls.refuse_when_short = from.nvls_refuse_when_short;
-  options.nvls.change_environment = from.nvls_change_environment;
-  options.nvls.probe = !from.nvls_no_probe;
-  options.nvls.domain = Text(from.nvls_domain);
-  return options;
-}
-
-absl::StatusOr<GroupSpec> ToSpec(const cohort_group_spec* given) {
-  GroupSpec spec;
-  if (given == nullptr) return spec;
-  COHORT_ASSIGN_OR_RETURN(const auto from,
-                          ReadStruct<cohort_group_spec>(given, "cohort_group_spec"));
-  spec.name = Text(from.name, spec.name.c_str());
-  spec.lane = Text(from.lane);
-  spec.cpu = from.cpu;
-  if (from.min_ctas != 0) spec.options.min_ctas = from.min_ctas;
-  if (from.max_ctas != 0) spec.options.max_ctas = from.max_ctas;
-  if (from.has_cga_cluster_size) spec.options.cga_cluster_size = from.cga_cluster_size;
-  spec.options.net_name = Text(from.net_name);
-  spec.options.high_priority_stream = from.high_priority_stream;
-  spec.options.sharp = from.sharp;
-  spec.options.name = Text(from.communicator_name);
-  spec.options.nvls_priority = from.nvls_priority;
-  return spec;
-}
-
-absl::StatusOr<LayoutConfig> ToLayout(const char* layout) {
-  return ParseConfig(Text(layout, "{}"));
-}
-
-absl::StatusOr<Members> ToMembers(const int* ranks, size_t count) {
-  COHORT_ASSIGN_OR_RETURN(const auto list, List(ranks, count, "ranks"));
-  return Members::Of(list);
-}
-
-absl::StatusOr<std::vector<Group>> ToGroups(cohort_group* const* groups, size_t count) {
-  if (count > 0) COHORT_REQUIRE(groups);
-  std::vector<Group> result;
-  for (size_t i = 0; i < count; ++i) {
-    COHORT_REQUIRE(groups[i]);
-    result.push_back(groups[i]->group);
-  }
-  return result;
-}
 
 const Attachment& Base(const cohort_attachment& handle) {
   return *std::visit([](const Attachment& base) { return &base; }, handle.attachment);
 }
 
-cohort_error* On(const cohort_registry* registry, absl::FunctionRef<absl::Status(Registry&)> body) {
-  return Guard([&] {
-    COHORT_REQUIRE(registry);
-    return body(*registry->registry);
-  });
-}
-
-// For calls that give a group. The place for it is checked before anything is made.
-cohort_error* ForGroup(const cohort_registry* registry, cohort_group** group,
-                       absl::FunctionRef<absl::StatusOr<Group>(Registry&)> make) {
+cohort_error* ForPending(
+    const cohort_registry* registry, cohort_group* const* groups, size_t group_count,
+    cohort_pending** pending,
+    absl::FunctionRef<std::shared_future<Report>(Registry&, absl::Span<const Group>)> begin) {
   return On(registry, [&](Registry& self) {
-    COHORT_REQUIRE(group);
-    return HandOutGroup(make(self), group);
+    COHORT_REQUIRE(pending);
+    COHORT_ASSIGN_OR_RETURN(const auto list, ToGroups(groups, group_count));
+    *pending = new cohort_pending{begin(self, list)};
+    return absl::OkStatus();
   });
-}
-
-cohort_error* ForReport(const cohort_registry* registry, cohort_report** report,
-                        absl::FunctionRef<absl::StatusOr<Report>(Registry&)> make) {
-  return On(registry, [&](Registry& self) { return HandOutReport(make(self), report); });
 }
 
 cohort_error* Attach(
@@ -165,6 +72,23 @@ cohort_error* cohort_registry_create(cohort_bootstrap* bootstrap, const cohort_o
 }
 
 void cohort_registry_free(cohort_registry* registry) { delete registry; }
+
+cohort_error* cohort_deadline_begin(double seconds, cohort_deadline** deadline) {
+  return Guard([&] {
+    COHORT_REQUIRE(deadline);
+    if (std::isnan(seconds)) return absl::InvalidArgumentError("the deadline is not a number");
+    *deadline = new cohort_deadline{cohort::ScopedDeadline(absl::Seconds(seconds))};
+    return absl::OkStatus();
+  });
+}
+
+void cohort_deadline_end(cohort_deadline* deadline) { delete deadline; }
+
+bool cohort_deadline_left(double* seconds) {
+  const std::optional<absl::Duration> left = cohort::ScopedDeadline::Left();
+  if (left && seconds != nullptr) *seconds = absl::ToDoubleSeconds(*left);
+  return left.has_value();
+}
 
 cohort_error* cohort_registry_info(const cohort_registry* registry, cohort_info* info) {
   return On(registry, [&](Registry& self) {
@@ -221,6 +145,45 @@ cohort_error* cohort_new_group(cohort_registry* registry, const int* members, si
   });
 }
 
+cohort_error* cohort_new_groups(cohort_registry* registry,
+                                const cohort_group_request* const* requests, size_t request_count,
+                                const char* site, cohort_group** groups) {
+  return On(registry, [&](Registry& self) {
+    if (request_count > 0) COHORT_REQUIRE(requests);
+    if (request_count > 0) COHORT_REQUIRE(groups);
+    std::vector<GroupRequest> list;
+    for (size_t i = 0; i < request_count; ++i) {
+      COHORT_ASSIGN_OR_RETURN(
+          const auto from, ReadStruct<cohort_group_request>(requests[i], "cohort_group_request"));
+      COHORT_ASSIGN_OR_RETURN(const auto members, List(from.members, from.member_count, "members"));
+      COHORT_ASSIGN_OR_RETURN(GroupSpec spec, ToSpec(from.spec));
+      list.push_back({{members.begin(), members.end()}, std::move(spec)});
+    }
+    COHORT_ASSIGN_OR_RETURN(const std::vector<Group> made, self.NewGroups(list, SiteOf(site)));
+    std::vector<std::unique_ptr<cohort_group>> handles(request_count);
+    for (size_t i = 0, next = 0; i < request_count; ++i) {
+      if (std::ranges::count(list[i].members, self.info().rank) == 0) continue;
+      handles[i] = std::make_unique<cohort_group>(made[next++]);
+    }
+    for (size_t i = 0; i < request_count; ++i) groups[i] = handles[i].release();
+    return absl::OkStatus();
+  });
+}
+
+cohort_error* cohort_split(cohort_registry* registry, const cohort_group* parent, int color,
+                           int key, const cohort_group_spec* spec, const char* site,
+                           cohort_group** group) {
+  return On(registry, [&](Registry& self) {
+    COHORT_REQUIRE(parent);
+    COHORT_REQUIRE(group);
+    COHORT_ASSIGN_OR_RETURN(const GroupSpec converted, ToSpec(spec));
+    COHORT_ASSIGN_OR_RETURN(const std::optional<Group> made,
+                            self.Split(parent->group, color, key, converted, SiteOf(site)));
+    *group = made ? new cohort_group(*made) : nullptr;
+    return absl::OkStatus();
+  });
+}
+
 cohort_error* cohort_default_group(cohort_registry* registry, const char* site,
                                    cohort_group** group) {
   return ForGroup(registry, group, [&](Registry& self) { return self.Default(SiteOf(site)); });
@@ -235,36 +198,18 @@ cohort_error* cohort_borrow_nccl(cohort_registry* registry, ncclComm* communicat
   });
 }
 
+cohort_error* cohort_borrow_nccl_in_order(cohort_registry* registry, ncclComm* communicator,
+                                          const int* members, size_t member_count, const char* name,
+                                          const char* site, cohort_group** group) {
+  return ForGroup(registry, group, [&](Registry& self) -> absl::StatusOr<Group> {
+    COHORT_ASSIGN_OR_RETURN(const auto list, List(members, member_count, "members"));
+    return self.BorrowInOrder({Backend::kNccl, reinterpret_cast<intptr_t>(communicator)}, list,
+                              Text(name, "borrowed"), SiteOf(site));
+  });
+}
+
 cohort_error* cohort_warm_up(cohort_registry* registry) {
   return On(registry, [](Registry& self) { return self.WarmUp(); });
-}
-
-cohort_error* cohort_layout_group(const char* layout, int world, const char* kind, int rank,
-                                  int* members, size_t capacity, size_t* count) {
-  return Guard([&] {
-    COHORT_REQUIRE(count);
-    if (capacity > 0) COHORT_REQUIRE(members);
-    COHORT_ASSIGN_OR_RETURN(LayoutConfig config, ToLayout(layout));
-    config.world = config.world.value_or(world);
-    COHORT_ASSIGN_OR_RETURN(const Layout checked, Layout::Create(std::move(config)));
-    const std::optional<std::string> made = checked.Resolve(Text(kind));
-    if (!made) {
-      return absl::NotFoundError("this layout makes no group of kind \"" + Text(kind) +
-                                 "\"; docs/layouts.md lists the kinds");
-    }
-    const std::vector<int> found = checked.GroupOf(*made, rank).value_or(Members()).ToVector();
-    std::copy_n(found.begin(), std::min(found.size(), capacity), members);
-    *count = found.size();
-    return absl::OkStatus();
-  });
-}
-
-cohort_error* cohort_layout_lane(const char* kind, char** lane) {
-  return Guard([&] {
-    const std::string name = Text(kind);
-    COHORT_RETURN_IF_ERROR(CheckGroupKey(name));
-    return HandOutText(LaneOf(name), lane);
-  });
 }
 
 cohort_error* cohort_find(const cohort_registry* registry, const char* kind_or_name,
@@ -411,6 +356,26 @@ cohort_error* cohort_release_attachment(cohort_registry* registry,
   });
 }
 
+cohort_error* cohort_recycle(cohort_registry* registry, cohort_report** report) {
+  return ForReport(registry, report, [](Registry& self) { return self.Recycle(); });
+}
+
+cohort_error* cohort_recycle_groups(cohort_registry* registry, cohort_group* const* groups,
+                                    size_t group_count, cohort_report** report) {
+  return ForReport(registry, report, [&](Registry& self) -> absl::StatusOr<Report> {
+    COHORT_ASSIGN_OR_RETURN(const auto list, ToGroups(groups, group_count));
+    return self.Recycle(list);
+  });
+}
+
+cohort_error* cohort_abort_groups(cohort_registry* registry, cohort_group* const* groups,
+                                  size_t group_count, const char* reason, cohort_report** report) {
+  return ForReport(registry, report, [&](Registry& self) -> absl::StatusOr<Report> {
+    COHORT_ASSIGN_OR_RETURN(const auto list, ToGroups(groups, group_count));
+    return self.AbortGroups(list, Text(reason, "cohort_abort_groups was called"));
+  });
+}
+
 cohort_error* cohort_abort(cohort_registry* registry, const char* reason, cohort_report** report) {
   return ForReport(registry, report, [&](Registry& self) {
     return self.Abort(Text(reason, "cohort_abort was called"));
@@ -418,11 +383,26 @@ cohort_error* cohort_abort(cohort_registry* registry, const char* reason, cohort
 }
 
 cohort_error* cohort_destroy_in_background(cohort_registry* registry, cohort_pending** pending) {
-  return On(registry, [&](Registry& self) {
-    COHORT_REQUIRE(pending);
-    *pending = new cohort_pending{self.DestroyInBackground()};
-    return absl::OkStatus();
-  });
+  return ForPending(registry, nullptr, 0, pending,
+                    [](Registry& self, auto /*none*/) { return self.DestroyInBackground(); });
+}
+
+cohort_error* cohort_release_in_background(cohort_registry* registry, cohort_group* const* groups,
+                                           size_t group_count, cohort_pending** pending) {
+  return ForPending(registry, groups, group_count, pending,
+                    [](Registry& self, auto list) { return self.ReleaseInBackground(list); });
+}
+
+cohort_error* cohort_recycle_in_background(cohort_registry* registry, cohort_pending** pending) {
+  return ForPending(registry, nullptr, 0, pending,
+                    [](Registry& self, auto /*none*/) { return self.RecycleInBackground(); });
+}
+
+cohort_error* cohort_recycle_groups_in_background(cohort_registry* registry,
+                                                  cohort_group* const* groups, size_t group_count,
+                                                  cohort_pending** pending) {
+  return ForPending(registry, groups, group_count, pending,
+                    [](Registry& self, auto list) { return self.RecycleInBackground(list); });
 }
 
 bool cohort_pending_is_done(const cohort_pending* pending) {

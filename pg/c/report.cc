@@ -1,12 +1,15 @@
 // What the ledger says, and what the witness counts.
 #include "gpu/device.h"
-#include "nvls/growth.h"
-#include "nvls/witness.h"
 #include "pg/c/handles.h"
+#include "witness/growth.h"
+#include "witness/witness.h"
 
 struct cohort_report {
   explicit cohort_report(cohort::Report made)
-      : report(std::move(made)), forced(report.forced), error(report.error) {
+      : report(std::move(made)),
+        forced(report.forced),
+        error(report.error),
+        unchecked(report.verified.value_or(absl::OkStatus())) {
     for (const cohort::Report::Item& item : report.items) {
       std::vector<const char*>& names = groups.emplace_back();
       for (const std::string& name : item.groups) names.push_back(name.c_str());
@@ -16,11 +19,12 @@ struct cohort_report {
   const cohort::Report report;
   const cohort_error forced;
   const cohort_error error;
+  const cohort_error unchecked;
   std::vector<std::vector<const char*>> groups;  // Of each item.
 };
 
 struct cohort_witness {
-  cohort::nvls::Witness witness;
+  cohort::witness::Witness witness;
 };
 
 namespace cohort::internal {
@@ -87,6 +91,8 @@ cohort_error* cohort_report_create(const cohort_report_info* info,
     }
     if (from.forced != nullptr) made.forced = from.forced->status;
     if (from.error != nullptr) made.error = from.error->status;
+    if (from.verified) made.verified = absl::OkStatus();
+    if (from.unchecked != nullptr) made.verified = from.unchecked->status;
     made.elapsed = absl::Seconds(from.elapsed_seconds);
     return HandOutReport(std::move(made), report);
   });
@@ -101,7 +107,11 @@ cohort_error* cohort_report_get_info(const cohort_report* report, cohort_report_
                         .forced = from.forced.ok() ? nullptr : &report->forced,
                         .error = from.error.ok() ? nullptr : &report->error,
                         .elapsed_seconds = absl::ToDoubleSeconds(from.elapsed),
-                        .clean = from.clean()},
+                        .clean = from.clean(),
+                        .padding = {},
+                        .unchecked = report->unchecked.status.ok() ? nullptr : &report->unchecked,
+                        .verified = from.verified && from.verified->ok(),
+                        .more_padding = {}},
                        info, "cohort_report_info");
   });
 }
@@ -143,12 +153,12 @@ cohort_error* cohort_report_to_json(const cohort_report* report, char** json) {
 
 void cohort_report_free(cohort_report* report) { delete report; }
 
-size_t cohort_resource_count() { return nvls::kResources.size(); }
+size_t cohort_resource_count() { return witness::kResources.size(); }
 
 cohort_error* cohort_resource_get(size_t index, cohort_resource* resource) {
   return Guard([&] {
-    COHORT_RETURN_IF_ERROR(CheckIndex(index, nvls::kResources.size(), "resource"));
-    const nvls::ResourceInfo& from = nvls::kResources[index];
+    COHORT_RETURN_IF_ERROR(CheckIndex(index, witness::kResources.size(), "resource"));
+    const witness::ResourceInfo& from = witness::kResources[index];
     // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): they view literals.
     return WriteStruct({.struct_size = 0,
                         .name = from.name.data(),
@@ -168,7 +178,7 @@ cohort_error* cohort_witness_create(int device, cohort_witness** witness) {
     if (device >= 0) {
       COHORT_ASSIGN_OR_RETURN(opened, gpu::Device::Open(device));
     }
-    *witness = new cohort_witness{nvls::Witness(std::move(opened))};
+    *witness = new cohort_witness{witness::Witness(std::move(opened))};
     return absl::OkStatus();
   });
 }
@@ -177,10 +187,10 @@ cohort_error* cohort_witness_take(const cohort_witness* witness, int64_t* counts
   return Guard([&] {
     COHORT_REQUIRE(witness);
     COHORT_REQUIRE(counts);
-    const nvls::Snapshot snapshot = witness->witness.Take();
+    const witness::Snapshot snapshot = witness->witness.Take();
     std::fill_n(counts, capacity, COHORT_NO_COUNT);
-    for (size_t i = 0; i < std::min(capacity, nvls::kResources.size()); ++i) {
-      counts[i] = snapshot[nvls::kResources[i].resource].value_or(COHORT_NO_COUNT);
+    for (size_t i = 0; i < std::min(capacity, witness::kResources.size()); ++i) {
+      counts[i] = snapshot[witness::kResources[i].resource].value_or(COHORT_NO_COUNT);
     }
     return absl::OkStatus();
   });
@@ -193,16 +203,16 @@ cohort_error* cohort_judge_growth(size_t resource, const int64_t* series, size_t
   return Guard([&] {
     COHORT_REQUIRE(per_cycle);
     if (length > 0) COHORT_REQUIRE(series);
-    COHORT_RETURN_IF_ERROR(CheckIndex(resource, nvls::kResources.size(), "resource"));
+    COHORT_RETURN_IF_ERROR(CheckIndex(resource, witness::kResources.size(), "resource"));
     if (std::count(series, series + length, COHORT_NO_COUNT) > 0) {
       return absl::InvalidArgumentError("the series has a count that was unavailable");
     }
-    const nvls::GrowthRule& rule = nvls::kResources[resource].rule;
-    const nvls::Growth growth = nvls::JudgeGrowth({series, length}, rule);
-    if (growth.verdict == nvls::Growth::kTooFewCycles) {
+    const witness::GrowthRule& rule = witness::kResources[resource].rule;
+    const witness::Growth growth = witness::JudgeGrowth({series, length}, rule);
+    if (growth.verdict == witness::Growth::kTooFewCycles) {
       return absl::InvalidArgumentError("growth cannot be judged from " + std::to_string(length) +
                                         " cycles; run at least " +
-                                        std::to_string(nvls::CyclesNeeded(rule)));
+                                        std::to_string(witness::CyclesNeeded(rule)));
     }
     *per_cycle = growth.per_cycle;
     return absl::OkStatus();

@@ -1,20 +1,10 @@
-load("//third_party:unity.bzl", "unity_library")
-
-unity_library(
+cc_library(
     name = "mpi",
-    srcs = [
-        "bootstrap.cc",
-        "elements.cc",
-        "elements.h",
-        "host_communicator.cc",
-        "host_communicator.h",
-        "quarantine.cc",
-        "quarantine.h",
-    ],
+    srcs = ["bootstrap.cc"],
     visibility = ["//pg:__pkg__"],
     deps = [
         "//pg:mpi_header",
-        "//pg/core:communicator",
-        "//pg/core:transport",
+        "//pg/backend/host",
+        "//pg/coordination/mpi:transport",
     ],
 )

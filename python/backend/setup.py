@@ -8,11 +8,17 @@ from setuptools import setup
 
 try:
     import torch
+    from cohort._torch_versions import check_version
     from torch.utils.cpp_extension import BuildExtension, CppExtension
 
     import cohort
 except ImportError as error:
     sys.exit(f"{error}: install torch and cohort first, and give pip --no-build-isolation")
+
+try:
+    check_version(str(torch.__version__))
+except ImportError as error:
+    sys.exit(str(error))
 
 package = Path(cohort.__file__).parent
 # The source may lie in site-packages, and an old build there would be for another PyTorch.

@@ -5,7 +5,9 @@
 #include <cohort/c_api.h>
 
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <tuple>
 #include <vector>
@@ -33,6 +35,21 @@ class Store {
     } catch (const std::exception&) {
       store_ = original_;
     }
+    try {
+      Read("cohort/probe");
+    } catch (const std::exception&) {
+      can_compare_ = false;  // A store written in Python may lack compare_set.
+    }
+  }
+
+  // c10d's get waits for a missing key, and one that check has just seen may be gone by then. A
+  // compareSet that cannot match changes nothing, and gives the value or else what was expected.
+  std::optional<std::vector<uint8_t>> Read(const std::string& key) const {
+    if (!can_compare_) return store_->check({key}) ? std::optional(store_->get(key)) : std::nullopt;
+    constexpr std::string_view kAbsent = "cohort: no such key";
+    const std::vector<uint8_t> absent(kAbsent.begin(), kAbsent.end());
+    std::vector<uint8_t> value = store_->compareSet(key, absent, absent);
+    return value == absent ? std::nullopt : std::optional(std::move(value));
   }
 
   static cohort_error* With(void* context, c10::function_ref<void(c10d::Store&)> call) {
@@ -54,10 +71,9 @@ class Store {
   }
 
   static cohort_error* Get(void* context, const char* key, cohort_value* value) {
-    return With(context, [&](c10d::Store& store) {
-      if (!store.check({std::string(key)})) return;
-      const std::vector<uint8_t> bytes = store.get(key);
-      Check(cohort_value_set(value, bytes.data(), bytes.size()));
+    return With(context, [&](c10d::Store&) {
+      const auto bytes = static_cast<Store*>(context)->Read(key);
+      if (bytes) Check(cohort_value_set(value, bytes->data(), bytes->size()));
     });
   }
 
@@ -73,6 +89,7 @@ class Store {
 
   const c10::intrusive_ptr<c10d::Store> original_;  // It may be the server.
   c10::intrusive_ptr<c10d::Store> store_;
+  bool can_compare_ = true;
 };
 
 }  // namespace cohort::pytorch

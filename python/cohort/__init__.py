@@ -4,13 +4,26 @@ Importing this package loads neither PyTorch nor MPI; cohort.torch and cohort.me
 and mpi_bootstrap the second.
 """
 
+from cohort._deadline import deadline
 from cohort._native import version
-from cohort.bootstrap import Bootstrap, KeyValueStore, TorchStore, mpi_bootstrap, store_bootstrap
+from cohort.attachments import Attachment, Staging, SymmetricBuffer
+from cohort.bootstrap import (
+    Bootstrap,
+    KeyValueStore,
+    Launch,
+    TorchStore,
+    environment_bootstrap,
+    join_bootstrap,
+    mpi_bootstrap,
+    store_bootstrap,
+)
+from cohort.change import Change
 from cohort.errors import Code, DeadlineError, Error, StaleError
+from cohort.events import Event
 from cohort.group import Group, Receive, ReduceOp, Send
 from cohort.layout import Layout, lane_of
 from cohort.options import Backend, GroupOptions, GroupSpec, NvlsOptions, Options, Sharing
-from cohort.registry import Attachment, Info, PendingReport, Registry, Staging, SymmetricBuffer
+from cohort.registry import Info, PendingReport, Registry
 from cohort.report import Item, Outcome, Report, TeardownError
 from cohort.witness import Witness
 
@@ -18,15 +31,18 @@ __all__ = [
     "Attachment",
     "Backend",
     "Bootstrap",
+    "Change",
     "Code",
     "DeadlineError",
     "Error",
+    "Event",
     "Group",
     "GroupOptions",
     "GroupSpec",
     "Info",
     "Item",
     "KeyValueStore",
+    "Launch",
     "Layout",
     "NvlsOptions",
     "Options",
@@ -44,6 +60,9 @@ __all__ = [
     "TeardownError",
     "TorchStore",
     "Witness",
+    "deadline",
+    "environment_bootstrap",
+    "join_bootstrap",
     "lane_of",
     "mpi_bootstrap",
     "store_bootstrap",

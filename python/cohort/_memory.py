@@ -10,7 +10,7 @@ from cohort.errors import Code, Error
 # In the order of cohort_data_type.
 TYPES = (
     *("int8", "uint8", "int32", "uint32", "int64", "uint64"),
-    *("float16", "bfloat16", "float32", "float64"),
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
 )
 _FAMILIES = {"i": "int", "u": "uint", "f": "float"}
 _FORMATS = {

@@ -20,7 +20,8 @@ from cohort import _abi
 from cohort.errors import Code, DeadlineError, Error, StaleError
 
 PACKAGE = Path(__file__).parent
-_MPI_SONAME = "libmpi.so.40"
+POINTER, SIZE = ctypes.c_void_p, ctypes.c_size_t
+_MPIS = {"libmpi.so.40": "Open MPI", "libmpi.so.12": "MPICH", "libmpich.so.12": "MPICH"}
 
 _functions: dict[str, Any] = {}
 # What C callbacks act on, by the number that C carries as their context.
@@ -52,19 +53,42 @@ def load() -> None:
     _bind("libcohort.so", _abi.FUNCTIONS, "install Cohort with pip, or set COHORT_LIBRARY_DIR")
 
 
+def _is_loaded(library: str) -> bool:
+    try:
+        ctypes.CDLL(library, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
 @functools.cache
 def load_mpi() -> None:
     load()
-    try:
-        ctypes.CDLL(_MPI_SONAME, os.RTLD_NOLOAD)
-    except OSError:
+    path = library_folder() / "libcohort_mpi.so"
+    contents = path.read_bytes() if path.exists() else b""
+    needed = next((name for name in _MPIS if name.encode() in contents), "libmpi.so.40")
+    if not _is_loaded(needed):
+        for other in filter(_is_loaded, _MPIS):
+            raise Error(
+                f"this Cohort was built for {_MPIS[needed]}, but the program has loaded "
+                f"{_MPIS[other]} ({other}); build Cohort with COHORT_MPI set to that MPI's prefix, "
+                "or use environment_bootstrap",
+                Code.FAILED_PRECONDITION,
+            )
         # The library must be that of the launcher, which the loader may not search first.
         launcher = shutil.which("mpirun")
-        beside = Path(launcher).resolve().parents[1] / "lib" / _MPI_SONAME if launcher else None
+        beside = Path(launcher).resolve().parents[1] / "lib" / needed if launcher else None
         if beside and beside.exists():
             ctypes.CDLL(str(beside))
-    advice = "put Open MPI's mpirun on the PATH, or use store_bootstrap"
+    advice = f"put {_MPIS[needed]}'s mpirun on the PATH, or use environment_bootstrap"
     _bind("libcohort_mpi.so", _abi.MPI_FUNCTIONS, advice)
+
+
+def mpi_is_thread_safe() -> bool:
+    """Whether MPI, which must be running, was started with MPI_THREAD_MULTIPLE."""
+    level = ctypes.c_int()
+    ctypes.CDLL(str(library_folder() / "libcohort_mpi.so")).MPI_Query_thread(ctypes.byref(level))
+    return level.value >= 3
 
 
 def raw(name: str, *arguments: Any) -> Any:
@@ -158,7 +182,7 @@ def site() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         module = frame.f_globals.get("__name__", "") + "."
-        if not module.startswith(("cohort.", "torch.distributed.")):
+        if not module.startswith(("cohort.", "torch.distributed.", "contextlib.")):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return "Python"

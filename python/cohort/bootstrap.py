@@ -1,20 +1,36 @@
 """How the ranks of a registry reach one another before and beside NCCL."""
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from cohort import _abi, _native
+from cohort import _abi, _hosting, _native
+from cohort.errors import Code, Error
+
+# Never a value of Cohort's.
+_ABSENT = b"cohort: no such key"
 
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """A recipe, from store_bootstrap or mpi_bootstrap, for any number of registries in turn."""
+    """A recipe, from one of this module's functions, for any number of registries in turn."""
 
     make: Callable[[], int]  # Gives a new cohort_bootstrap.
+    _visit: Callable[[], _hosting.Visit] | None = field(default=None, repr=False)
+    _any_thread: Callable[[], bool] = field(default=lambda: True, repr=False)  # May make calls.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Bootstrap):
+    """A bootstrap that knows this process's place in its job."""
+
+    rank: int
+    size: int
+    local_rank: int | None  # Among the ranks of its node, if the launcher tells.
 
 
 class KeyValueStore(Protocol):
@@ -48,7 +64,20 @@ class TorchStore:
         self._store.set(key, value)
 
     def get(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
+        if not self._can_compare:
+            return bytes(self._store.get(key)) if self._store.check([key]) else None
+        # PyTorch's get waits for a missing key, and one that check has just seen may be gone by
+        # then. This cannot match, and gives the value or else what was expected.
+        value = bytes(self._store.compare_set(key, _ABSENT, _ABSENT))
+        return None if value == _ABSENT else value
+
+    @functools.cached_property
+    def _can_compare(self) -> bool:
+        """A store that is written in Python may lack compare_set."""
+        try:
+            return bytes(self._store.compare_set("cohort/probe", _ABSENT, _ABSENT)) == _ABSENT
+        except (AttributeError, RuntimeError, TypeError):
+            return False
 
     def add(self, key: str, amount: int) -> int:
         return int(self._store.add(key, amount))
@@ -85,12 +114,27 @@ def _release(context: int) -> None:
 
 
 def store_bootstrap(
-    store: KeyValueStore, rank: int, size: int, prefix: str = "cohort"
+    store: KeyValueStore | str, rank: int, size: int, prefix: str = "cohort"
 ) -> Bootstrap:
     """For jobs without MPI, as under torchrun: this is `rank` of `size`. It has no host backend.
 
+    The store is an object, or an address: "file:///FOLDER" or "redis://[:PASSWORD@]HOST:PORT".
     Registries that are created at the same time on one store need different prefixes.
     """
+    make = _maker("store_bootstrap", store, rank, size, prefix)
+    if isinstance(store, TorchStore):
+        return _over_torch_store(make, store._original, rank, size, prefix)
+    return Bootstrap(make)
+
+
+def join_bootstrap(store: KeyValueStore | str, prefix: str = "cohort") -> Bootstrap:
+    """For a process that joins the running job whose store_bootstrap has that store and prefix."""
+    return Bootstrap(_maker("join_bootstrap", store, prefix))
+
+
+def _maker(function: str, store: KeyValueStore | str, *arguments: Any) -> Callable[[], int]:
+    if isinstance(store, str):
+        return _at_address(f"{function}_at", store, *arguments)
     if not all(hasattr(store, name) for name in ("set", "get", "add", "delete")):
         raise TypeError(
             "the store needs set, get, add and delete; wrap one of PyTorch's in cohort.TorchStore"
@@ -102,12 +146,48 @@ def store_bootstrap(
             "store", context=context, set=_set, get=_get, add=_add, remove=_remove, release=_release
         )
         try:
-            return _native.get("store_bootstrap", calls, rank, size, prefix)
+            return _native.get(function, calls, *arguments)
         except BaseException:
             del _native.contexts[context]
             raise
 
-    return Bootstrap(make)
+    return make
+
+
+def _at_address(function: str, address: str, *arguments: Any) -> Callable[[], int]:
+    if "\0" in address:  # The usual error would quote it, password and all.
+        raise Error("the store's address holds a zero character", Code.INVALID_ARGUMENT)
+
+    def make() -> int:  # Unlike a partial, it does not show the address in the recipe's repr.
+        return _native.get(function, address, *arguments)
+
+    _native.raw("bootstrap_free", make())  # A bad address is refused here.
+    return make
+
+
+def environment_bootstrap(name: str = "registry") -> Launch:
+    """From what torchrun, srun or an mpirun has put in the environment. It has no host backend.
+
+    The store is the one in COHORT_STORE, which a job on one node need not set. Registries of one
+    job that are created at the same time need different names.
+    """
+    found = _abi.struct("launch")
+    _native.raw("bootstrap_free", _native.get("environment_bootstrap", name, found))
+    return Launch(
+        functools.partial(_native.get, "environment_bootstrap", name, None),
+        rank=found.rank,
+        size=found.size,
+        local_rank=found.local_rank if found.local_rank >= 0 else None,
+    )
+
+
+def _over_torch_store(
+    make: Callable[[], int], store: Any, rank: int, size: int, prefix: str = "cohort"
+) -> Bootstrap:
+    """A rank may be the store's host, and must then be the last to leave."""
+    if (port := _hosting.tcp_port(store)) is None or size < 2:
+        return Bootstrap(make)
+    return Bootstrap(make, lambda: _hosting.Visit(TorchStore(store), port, rank, size, prefix))
 
 
 def mpi_bootstrap(communicator: Any = None) -> Bootstrap:
@@ -117,7 +197,8 @@ def mpi_bootstrap(communicator: Any = None) -> Bootstrap:
     """
     _native.load_mpi()
     handle = _start_mpi() if communicator is None else communicator.py2f()
-    return Bootstrap(lambda: _native.get("mpi_bootstrap_fortran", handle))
+    make = functools.partial(_native.get, "mpi_bootstrap_fortran", handle)
+    return Bootstrap(make, _any_thread=_native.mpi_is_thread_safe)
 
 
 def _start_mpi() -> int:

@@ -25,7 +25,7 @@ class Code(enum.IntEnum):
 
 
 class Error(RuntimeError):
-    """A failure in Cohort. `absent_ranks` are those that it names as silent."""
+    """A failure in Cohort. `absent_ranks` are those that it names as silent or lost."""
 
     def __init__(
         self, message: str, code: Code = Code.UNKNOWN, absent_ranks: tuple[int, ...] = ()

@@ -1,12 +1,20 @@
 """Process groups and their collectives."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from cohort import _abi, _native
 from cohort._memory import Memory, invalid, memory_of
+from cohort.errors import Error
 from cohort.options import BACKENDS, Backend, choice
+
+if TYPE_CHECKING:
+    from cohort.registry import Registry
+
+_T = TypeVar("_T")
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread, which means another stream on each thread.
 
 ReduceOp = Literal["sum", "product", "min", "max", "average"]
 
@@ -39,12 +47,18 @@ class Group(_native.Handle):
         info = self._info()
         self.name: str = _native.decode(info.name)
         self.members: tuple[int, ...] = _native.read_array(ctypes.c_int, info.members, info.size)
+        # The same by their rank within the group, which differs if an order was chosen.
+        self.ranks: tuple[int, ...] = _native.read_array(ctypes.c_int, info.ranks, info.size)
         self.rank: int = info.rank
         self.size: int = info.size
         # The registry ranks of the members after and before this one, in a ring.
         self.next: int = info.next
         self.previous: int = info.previous
         self.backend: Backend = BACKENDS[info.backend]
+        self._registry: Callable[[], Registry | None] = lambda: None
+        self._connected: set[str] = set()  # NCCL waits for peers at the first call of each kind.
+        self._inside: list[None] = []  # An entry for each call that is running.
+        self._alarm: Any = None  # Of the process group that it is behind, if any.
 
     @property
     def stale(self) -> bool:
@@ -61,7 +75,7 @@ class Group(_native.Handle):
 
     def nccl(self) -> int:
         """The ncclComm_t, until the group is released. Do not destroy or abort it."""
-        return _native.get("group_nccl", self)
+        return self._wait(lambda: _native.get("group_nccl", self))
 
     def stream(self) -> int:
         """A cudaStream_t that belongs to the group's communicator, and ends with it."""
@@ -71,23 +85,23 @@ class Group(_native.Handle):
         """In place."""
         data = self._memory(array)
         place = data.address, data.address, data.count, data.type
-        _native.call("all_reduce", self, *place, choice("op", op, ReduceOp), stream)
+        self._queue("all_reduce", stream, *place, choice("op", op, ReduceOp))
 
     def reduce(self, array: Any, root: int, op: ReduceOp = "sum", *, stream: int = 0) -> None:
         """In place on the root."""
         data = self._memory(array)
         place = data.address, data.address, data.count, data.type
-        _native.call("reduce", self, *place, choice("op", op, ReduceOp), root, stream)
+        self._queue("reduce", stream, *place, choice("op", op, ReduceOp), root)
 
     def broadcast(self, array: Any, root: int, *, stream: int = 0) -> None:
         data = self._memory(array)
-        _native.call("broadcast", self, data.address, data.count, data.type, root, stream)
+        self._queue("broadcast", stream, data.address, data.count, data.type, root)
 
     def all_gather(self, source: Any, result: Any, *, stream: int = 0) -> None:
         """`result` takes every member's `source`, one after another."""
         give, take = self._pair(source, result)
         _expect("result", take, give.count * self.size)
-        _native.call("all_gather", self, give.address, take.address, give.count, give.type, stream)
+        self._queue("all_gather", stream, give.address, take.address, give.count, give.type)
 
     def reduce_scatter(
         self, source: Any, result: Any, op: ReduceOp = "sum", *, stream: int = 0
@@ -96,7 +110,7 @@ class Group(_native.Handle):
         give, take = self._pair(source, result)
         _expect("source", give, take.count * self.size)
         place = give.address, take.address, take.count, give.type
-        _native.call("reduce_scatter", self, *place, choice("op", op, ReduceOp), stream)
+        self._queue("reduce_scatter", stream, *place, choice("op", op, ReduceOp))
 
     def all_to_all(
         self,
@@ -113,18 +127,18 @@ class Group(_native.Handle):
         received = self._counts("result", take, result_counts)
         if source_counts is None and result_counts is None:
             _expect("result", take, give.count)
-            _native.call("all_to_all", self, give.address, take.address, sent[0], give.type, stream)
+            self._queue("all_to_all", stream, give.address, take.address, sent[0], give.type)
         else:
             pieces = give.address, sent, take.address, received
-            _native.call("all_to_all_v", self, *pieces, give.type, stream)
+            self._queue("all_to_all_v", stream, *pieces, give.type)
 
     def send(self, array: Any, peer: int, *, stream: int = 0) -> None:
         data = self._memory(array, written=False)
-        _native.call("send", self, data.address, data.count, data.type, peer, stream)
+        self._queue("send", stream, data.address, data.count, data.type, peer)
 
     def receive(self, array: Any, peer: int, *, stream: int = 0) -> None:
         data = self._memory(array)
-        _native.call("receive", self, data.address, data.count, data.type, peer, stream)
+        self._queue("receive", stream, data.address, data.count, data.type, peer)
 
     def batch(self, transfers: Sequence[Send | Receive], *, stream: int = 0) -> None:
         """Runs the transfers together, so that members which send and receive cannot deadlock."""
@@ -141,18 +155,26 @@ class Group(_native.Handle):
             for transfer, data in zip(transfers, held, strict=True)
         ]
         items = (type(_abi.struct("transfer")) * len(structs))(*structs)
-        _native.call("batch", self, items, len(structs), stream)
+        self._queue("batch", stream, items, len(structs))
 
     def barrier(self, *, stream: int = 0) -> None:
         """Returns once every member has called it and `stream` has run up to here."""
-        _native.call("barrier", self, stream)
+        self._queue("barrier", stream)
+
+    def synchronize(self, *, stream: int = 0) -> None:
+        """Waits for the group's queued work and for `stream`. Raises unless the work was sound.
+
+        An abort ends kernels early, so waiting for the stream alone does not show that.
+        """
+        self._queue("synchronize", stream)
 
     def agree_on_replay(self, size: int | None) -> int | None:
         """The largest size at which members can replay a graph, or None if any of them cannot."""
         if size is not None and size < 0:
             raise invalid(f"the size is {size}; give None if this rank cannot replay")
         agreed = ctypes.c_int64()
-        _native.call("agree_on_replay", self, -1 if size is None else size, ctypes.byref(agreed))
+        mine = -1 if size is None else size
+        self._wait(lambda: _native.call("agree_on_replay", self, mine, ctypes.byref(agreed)))
         return None if agreed.value < 0 else agreed.value
 
     def __eq__(self, other: object) -> bool:
@@ -163,6 +185,35 @@ class Group(_native.Handle):
 
     def __repr__(self) -> str:
         return f"<cohort.Group {self.name!r} of {self.members}{', stale' if self.stale else ''}>"
+
+    def _of(self, registry: "Registry") -> "Group":
+        self._registry = weakref.ref(registry)
+        return self
+
+    def _queue(self, name: str, stream: int, *arguments: Any) -> None:
+        blocks = self.backend == "host" or name in ("barrier", "synchronize")
+        if self._alarm and not blocks:
+            self._alarm.note()
+        aside = (blocks or name not in self._connected) and stream != _PER_THREAD_STREAM
+        self._wait(lambda: _native.call(name, self, *arguments, stream), aside=aside)
+        self._connected.add(name)
+
+    def _wait(self, call: Callable[[], _T], *, aside: bool = True) -> _T:
+        registry = self._registry() if aside and self.size > 1 else None
+        self._inside.append(None)
+        try:
+            return registry._interruptibly(call) if registry else call()
+        except Error:
+            if self._alarm and self._failed():
+                self._alarm.excuse()
+            raise
+        finally:
+            self._inside.pop()
+
+    def _failed(self) -> bool:
+        error = _native.raw("group_finished", self, ctypes.byref(ctypes.c_bool()))
+        _native.raw("error_free", error)
+        return bool(error)
 
     def _info(self) -> Any:
         return _native.get_struct("group_get_info", "group_info", self)

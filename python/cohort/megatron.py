@@ -1,25 +1,24 @@
-"""Gives Megatron-LM's process groups a teardown: call `enable()` once. See docs/migrating.md."""
+"""Gives Megatron-LM's process groups a teardown: call `enable()` once. See docs/pytorch.md."""
 
 import dataclasses
-import functools
 import importlib
 import inspect
 import os
 import re
-import sys
 import warnings
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Literal
 
 import torch.distributed as dist
 
+from cohort import _patching
+from cohort.errors import Code, Error
 from cohort.layout import lane_of
 from cohort.options import Options, choice
 from cohort.report import Item, Report
-from cohort.torch import Tracker, _backend
-from cohort.torch._teardown import live_groups
+from cohort.torch import Tracker, _backend, _extension, _wrappers
+from cohort.torch._teardown import _destroy_groups, live_groups
 
 Mode = Literal["cohort", "track"]
 
@@ -82,12 +81,16 @@ def _backend_for(asked: str | None) -> str | None:
 
 
 class Adapter:
-    """Stands in for the functions of Megatron's parallel_state that make, time and end groups."""
+    """Stands in for the functions of Megatron's parallel_state that make and end groups."""
 
     def __init__(self, state: ModuleType, mode: Mode, options: Options | None) -> None:
         self.mode = mode
         self._state = state
         self._options = options
+        self._options_changed = True
+        self._on_demand = False
+        self._keep_nccl: frozenset[str] = frozenset()
+        self._on_unclean: Callable[[Report], object] | None = None
         self._tracker: Tracker | None = None
         self._wrappers = {
             "create_group": self._create_group,
@@ -96,32 +99,24 @@ class Adapter:
         }
         if missing := [name for name in self._wrappers if not hasattr(state, name)]:
             raise AttributeError(f"{state.__name__} has no {missing[0]}; use a newer Megatron")
-        if hasattr(state, "update_pg_timeout"):
-            self._wrappers["update_pg_timeout"] = self._update_timeout
         self._originals: dict[str, Any] = {name: getattr(state, name) for name in self._wrappers}
         self._installed: dict[str, Any] = {
-            name: _like(self._originals[name], wrapper) for name, wrapper in self._wrappers.items()
+            name: _patching.like(self._originals[name], it) for name, it in self._wrappers.items()
         }
-        self._swap(self._originals, self._installed)
+        self._create_signature = inspect.signature(state.create_group)
+        _patching.swap(state, self._originals, self._installed)
         vars(state)["_cohort_adapter"] = self
 
     def disable(self) -> None:
         """Puts Megatron's own functions back. Destroy the groups first."""
         if vars(self._state).get("_cohort_adapter") is self:
-            self._swap(self._installed, self._originals)
+            _patching.swap(self._state, self._installed, self._originals)
             del vars(self._state)["_cohort_adapter"]
 
     def spare(self, group: Any) -> None:
         """Keeps destroy_model_parallel from a group that was made since the initialization."""
         if self._tracker:
             self._tracker.spare(group)
-
-    def _swap(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        """Also in modules that have already imported the functions by name."""
-        for module in (self._state, *sys.modules.values()):
-            if issubclass(type(module), ModuleType):
-                names = object.__getattribute__(module, "__dict__")
-                names.update({name: new[name] for name in old if names.get(name) is old[name]})
 
     def _track(self) -> Tracker:
         """An initialization that was never destroyed ends with its default group."""
@@ -131,16 +126,25 @@ class Adapter:
 
     def _create_group(self, *arguments: Any, **keywords: Any) -> Any:
         create = self._originals["create_group"]
-        call = inspect.signature(create).bind(*arguments, **keywords)
+        call = self._create_signature.bind(*arguments, **keywords)
         given = call.arguments
         self._track()
-        backend = _backend_for(given.get("backend")) if self.mode == "cohort" else None
+        kind = _kind_of(given.get("group_desc"))
+        backend = _backend_for(given.get("backend"))
         if backend is None:
             return create(*arguments, **keywords)
+        kept = self._keep_nccl & {kind, given.get("group_desc")}
+        if kept or self.mode == "track":
+            if kept and _backend.NAME in (given.get("backend") or dist.get_backend()):
+                given["backend"] = backend.replace(_backend.NAME, "nccl")
+            token = _wrappers.stays_on_nccl.set(True)
+            try:
+                return create(*call.args, **call.kwargs)
+            finally:
+                _wrappers.stays_on_nccl.reset(token)
 
         _backend.ensure_root(self._options, given.get("timeout"))
         spec = _backend.spec_of(given.get("pg_options"))
-        kind = _kind_of(given.get("group_desc"))
         sharp = kind in _SHARP_KINDS and os.environ.get("NCCL_COLLNET_ENABLE") == "1"
         given["backend"] = backend
         given["pg_options"] = dataclasses.replace(
@@ -150,28 +154,40 @@ class Adapter:
             options=dataclasses.replace(spec.options, sharp=spec.options.sharp or sharp),
         )
         with _backend.unbound():
-            group = create(*call.args, **call.kwargs)
-        if isinstance(group, dist.ProcessGroup):
-            # PyTorch chooses none for two halves unless one is NCCL's, and then warns of that.
-            group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
-        return group
+            return create(*call.args, **call.kwargs)
 
     def _initialize(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.mode == "cohort" and self._options_changed:
+            self._options_changed = False
+            self._apply_options()
         result = self._originals["initialize_model_parallel"](*arguments, **keywords)
-        root = _backend.live_root()
-        if self.mode == "cohort" and root and root.registry.options.lazy:
-            # Makes the communicators together, not each at its first use.
-            root.registry.warm_up()
+        world = _backend.main_world()
+        if self.mode == "cohort" and not self._on_demand and world and world.options.lazy:
+            world.warm_up()
         return result
 
-    def _update_timeout(self, timeout: timedelta, pg: Any = None) -> None:
-        """The function of PyTorch's that Megatron calls passes over all but NCCL and Gloo."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Set timeout is now only supported")
-            self._originals["update_pg_timeout"](timeout, pg)
-        for group in self._state._global_process_group_list if pg is None else [pg]:
-            if owner := _backend.owner_of(dist.group.WORLD if group is None else group):
-                owner.set_timeout(timeout.total_seconds())
+    def _apply_options(self) -> None:
+        """Ends a registry that has other options, so that the next group makes a new one."""
+        world = _backend.main_world()
+        if world is None or (world.asked or Options()) == (self._options or Options()):
+            return
+        assert world.root
+        root = next(filter(_backend.is_root, live_groups()))
+        if root.group_desc != _backend.NAME:
+            if self._options is None:
+                return
+            why = "the program made the registry; give them to its first group as pg_options"
+        # All ranks must decide alike, and only some may be in a group that is still alive.
+        elif world.root.group.stale or world.root.group.agree_on_replay(
+            1 if len(world.groups()) == 1 else None
+        ):
+            dist.destroy_process_group(root)
+            return
+        else:
+            self._options_changed = True
+            why = "some cohort groups are still alive; destroy them before the next initialization"
+        message = f"cohort.megatron.enable's options have no effect, since {why}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _destroy(self, *arguments: Any, **keywords: Any) -> Report:
         tracker, self._tracker = self._track(), None
@@ -181,8 +197,12 @@ class Adapter:
             self._originals["destroy_model_parallel"](*arguments, **keywords)
         finally:
             left = set(tracker.groups())
-            report = tracker.destroy()
-            self._forget()
+            deadline = self._options.deadline if self._options else None
+            with _extension.alarm_held():
+                report = _destroy_groups(left, deadline, wait=not self._on_demand)
+                self._forget()
+        if self._on_unclean and not report.clean:
+            self._on_unclean(report)
         by_megatron = [
             Item("torch-group", name, "", "released", str(backend))
             for group, (name, backend) in groups.items()
@@ -204,12 +224,16 @@ class Adapter:
                 value.clear()
 
 
-def _like(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def function(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(*arguments, **keywords)
-
-    return function
+def _checked_names(names: Iterable[str]) -> frozenset[str]:
+    """Megatron writes each group_desc in capitals, and any other name must be a kind."""
+    found = frozenset([names] if isinstance(names, str) else names)
+    for name in sorted(found):
+        numbered = name.rstrip("0123456789") in _NUMBERED.values()
+        if not (name in _KINDS.values() or numbered or (name.isupper() and "_" in name)):
+            kinds = ", ".join(_KINDS.values())
+            message = f"keep_nccl has {name!r}; give Megatron's group_desc, or one of {kinds}"
+            raise Error(message, Code.INVALID_ARGUMENT)
+    return found
 
 
 def enable(
@@ -217,17 +241,31 @@ def enable(
     *,
     options: Options | None = None,
     parallel_state: ModuleType | None = None,
+    on_demand: bool | None = None,
+    keep_nccl: Iterable[str] | None = None,
 ) -> Adapter:
     """Makes destroy_model_parallel destroy every subgroup since the initialization, and report.
 
     With "cohort", Megatron's GPU groups come from Cohort, each in its lane; `options` are for the
     registry, unless init_process_group("cohort") has made it. With "track" they stay PyTorch's.
-    Call it on all ranks, before initialize_model_parallel. A further call changes the settings.
+    So do those in `keep_nccl`, by kind, such as "tp", or by Megatron's group_desc.
+
+    `on_demand` is for test suites: a group is connected at its first use, not by the
+    initialization, and the destroy leaves NCCL's last step to a thread. With Options.keep_idle, the
+    destroy leaves communicators idle for the next initialization.
+
+    Call it on all ranks, before initialize_model_parallel. A further call changes the settings from
+    the next initialization on, and leaves `on_demand` and `keep_nccl` unless it gives them.
     """
     choice("mode", mode, Mode)
+    kept = None if keep_nccl is None else _checked_names(keep_nccl)
     state = parallel_state or importlib.import_module("megatron.core.parallel_state")
     adapter: Adapter | None = vars(state).get("_cohort_adapter")
     if adapter is None:
-        return Adapter(state, mode, options)
-    adapter.mode, adapter._options = mode, options
+        adapter = Adapter(state, mode, options)
+    adapter.mode, adapter._options, adapter._options_changed = mode, options, True
+    if on_demand is not None:
+        adapter._on_demand = on_demand
+    if kept is not None:
+        adapter._keep_nccl = kept
     return adapter

@@ -1,13 +1,17 @@
 """Settings of registries and groups. pg/options.h says what each one does."""
 
 import ctypes
+import json
+import operator
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, get_args
 
 from cohort import _abi, _native
 from cohort.errors import Code, Error
+from cohort.events import Event
 
 Backend = Literal["auto", "nccl", "host"]
 Sharing = Literal["lanes", "all", "none"]
@@ -24,6 +28,7 @@ class NvlsOptions:
     change_environment: bool = False
     probe: bool = True
     domain: str = ""
+    verify: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,14 @@ class Options:
     keep_idle: int = 0
     max_background: int = 4
     nvls: NvlsOptions = NvlsOptions()
+    warm: bool = False
+    contain_faults: bool = False
+    watch_ranks: bool = False
+    spares: int = 0
+    secret: str = field(default="", repr=False)
+    # Gets what also goes to the logger "cohort.events". What it raises is logged there.
+    on_event: Callable[[Event], object] | None = None
+    dump_folder: str | os.PathLike[str] = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +73,15 @@ class GroupOptions:
     sharp: bool = False
     name: str = ""
     nvls_priority: int = 0
+    cta_policy: int | Literal["default", "efficiency", "zero"] | None = None
+    traffic_class: int | None = None
+    nvls_ctas: int | None = None
+    n_channels_per_net_peer: int | None = None
+    nvlink_centric_sched: int | None = None
+    graph_usage_mode: int | None = None
+    num_rma_ctx: int | None = None
+    max_p2p_peers: int | None = None
+    graph_stream_ordering: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +92,8 @@ class GroupSpec:
     lane: str = ""
     options: GroupOptions = GroupOptions()
     cpu: bool = False
+    deferred: bool = False  # Where groups are lazy, members meet only at the first use.
+    keep_order: bool = False  # Without it, the members are sorted.
 
 
 def choice(name: str, value: str, allowed: Any) -> int:
@@ -90,6 +114,8 @@ def _positive(name: str, value: Any) -> Any:
 
 def options_struct(options: Options) -> tuple[Any, Any]:
     """The struct, and an array that it points to."""
+    if "\0" in options.secret:  # The usual error would quote it.
+        raise Error("the secret holds a zero character", Code.INVALID_ARGUMENT)
     streams, stream_count = _native.array(ctypes.c_void_p, options.streams)
     return _abi.struct(
         "options",
@@ -112,14 +138,25 @@ def options_struct(options: Options) -> tuple[Any, Any]:
         lazy=bool(options.lazy),
         nvls_refuse_when_short=options.nvls.refuse_when_short,
         nvls_change_environment=options.nvls.change_environment,
+        nvls_verify=options.nvls.verify,
         nvls_no_probe=not options.nvls.probe,
+        warm=options.warm,
+        contain_faults=options.contain_faults,
+        watch_ranks=options.watch_ranks,
+        spares=_native.fit(options.spares),
+        secret=_native.encode(options.secret),
+        dump_folder=_native.encode(os.fspath(options.dump_folder)),
     ), streams
 
 
 def spec_struct(spec: GroupSpec) -> Any:
     options = spec.options
+    # What the struct has no field for goes as text.
+    fields = dict(_abi.struct("group_spec")._fields_)
+    as_text = {k: v for k, v in vars(options).items() if v is not None and k not in fields}
     return _abi.struct(
         "group_spec",
+        options=json.dumps(as_text, default=operator.index).encode() if as_text else None,
         name=_native.encode(spec.name),
         lane=_native.encode(spec.lane),
         net_name=_native.encode(options.net_name),
@@ -132,4 +169,6 @@ def spec_struct(spec: GroupSpec) -> Any:
         high_priority_stream=options.high_priority_stream,
         sharp=options.sharp,
         cpu=spec.cpu,
+        deferred=spec.deferred,
+        keep_order=spec.keep_order,
     )

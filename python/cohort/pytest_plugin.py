@@ -1,6 +1,7 @@
-"""The `cohort_leaks` fixture. pytest finds it once Cohort is installed."""
+"""The `cohort_leaks` fixture and the flag --cohort. pytest finds them once Cohort is installed."""
 
 import gc
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,19 +9,51 @@ from typing import Any
 
 import pytest
 
-from cohort.registry import Registry, open_registries, teardown_listeners
+from cohort import _switch
+from cohort.registry import Registry, _verifiers, open_registries, teardown_listeners
 from cohort.report import Item, Report
 from cohort.witness import Witness
 
 _MULTICAST = ("multicast_objects", "multicast_bindings")
+_KEEP_IDLE = 32
+_UNCLEAN = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    flags = parser.getgroup("cohort")
+    flags.addoption("--cohort", action="store_true", help="run Megatron's groups on Cohort")
+    for name, settings in _switch.FLAGS.items():
+        flags.addoption(f"--cohort-{name}", **settings)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    names = [name.replace("-", "_") for name in _switch.FLAGS]
+    given = {name: config.getoption(f"cohort_{name}") for name in names}
+    if config.getoption("cohort") or any(given.values()):
+        unclean = config.stash[_UNCLEAN] = []
+        if given["keep_idle"] is None:
+            given["keep_idle"] = _KEEP_IDLE
+
+        def note(report: Report) -> None:
+            unclean.append(f"{os.environ.get('PYTEST_CURRENT_TEST', 'outside tests')}: {report}")
+
+        _switch.turn_on(**given, on_unclean=note)
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if unclean := config.stash.get(_UNCLEAN, None):
+        terminalreporter.section("Cohort: teardowns that were not clean")
+        for line in unclean:
+            terminalreporter.line(line)
 
 
 class LeakCheck:
-    """Compares the end of a test with its start. A default group is not a leak."""
+    """Compares the end of a test with its start. What Cohort spares or keeps is not a leak."""
 
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
         self._reports: list[Report] = []
+        _settle()
         self._held = {registry: _holdings(registry) for registry in open_registries}
         self._torch_groups = _torch_subgroups()
         self._spared = _spared()
@@ -33,6 +66,7 @@ class LeakCheck:
 
         Call it after whatever starts threads or opens files for good, such as MPI or CUDA.
         """
+        _settle()
         counts = self._witness.take()
         if missing := [name for name in names if name not in counts]:
             raise ValueError(f"cannot count {', '.join(missing)}; there are {', '.join(counts)}")
@@ -43,6 +77,9 @@ class LeakCheck:
         samples = []
         for _ in range(cycles):
             cycle()
+            _settle()
+            if recorder := sys.modules.get("cohort.torch._recorder"):
+                recorder.clear()  # A ring that is filling up is no leak.
             gc.collect()
             samples.append(self._witness.take())
         if growth := self._witness.growth(samples):
@@ -50,6 +87,7 @@ class LeakCheck:
             pytest.fail(f"each cycle leaks {amounts}", pytrace=False)
 
     def problems(self) -> list[str]:
+        _settle()
         found = [f"a teardown was not clean: {it}" for it in self._reports if not it.clean]
         for registry in open_registries:
             if registry not in self._held and not registry._outlives_tests:
@@ -59,7 +97,7 @@ class LeakCheck:
         for group, name in _torch_subgroups().items():
             if group not in self._torch_groups:
                 found.append(f"torch.distributed group {name}")
-        # A new default group may have taken multicast slots, which cannot be told from others.
+        # What is newly spared may have taken multicast slots, which cannot be told from others.
         limits = {**(self._multicast if _spared() <= self._spared else {}), **self._watched}
         counts = self._witness.take()
         found += [
@@ -70,7 +108,16 @@ class LeakCheck:
         return found
 
 
+def _settle() -> None:
+    """Waits for the teardowns that destroy_model_parallel has left to a thread."""
+    for registry in open_registries:
+        for pending in registry._unfinished:
+            pending.result()
+
+
 def _is_spared(registry: Registry, item: Item) -> bool:
+    if item.outcome == "idle" or (item.kind == "communicator" and item.name.startswith("parent:")):
+        return True
     default = registry._default
     if default is None or item.kind not in ("group", "communicator"):
         return False
@@ -99,9 +146,9 @@ def _torch_subgroups() -> dict[Any, str]:
 
 
 def _spared() -> set[Any]:
-    """Whatever changes when a default group gets its communicator."""
+    """Whatever changes when a default group, a parent or an idle one gets its communicator."""
     found: set[Any] = {
-        (registry, item.kind, item.slots)
+        (registry, item.kind, item.name, item.slots)
         for registry in open_registries
         for item in registry.inventory().items
         if _is_spared(registry, item)
@@ -117,9 +164,12 @@ def cohort_leaks() -> Iterator[LeakCheck]:
     with Witness() as witness:
         check = LeakCheck(witness)
         teardown_listeners.append(check._reports.append)
+        _verifiers.append(check)
         try:
             yield check
+            _settle()
         finally:
+            _verifiers.remove(check)
             teardown_listeners.remove(check._reports.append)
         problems = check.problems()
     if problems:

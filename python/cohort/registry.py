@@ -3,26 +3,52 @@
 import contextlib
 import ctypes
 import itertools
+import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import c_void_p
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
-from cohort import _native
-from cohort._memory import Memory, invalid, memory_of
+from cohort import _abi, _deadline, _native, _waiting, events
+from cohort.attachments import Attachment as Attachment
+from cohort.attachments import Staging as Staging
+from cohort.attachments import SymmetricBuffer as SymmetricBuffer
+from cohort.attachments import _gpu_memory
 from cohort.bootstrap import Bootstrap
+from cohort.change import Change, take_change
 from cohort.errors import Code, Error, StaleError
 from cohort.group import Group
 from cohort.layout import Layout, layout_text
 from cohort.options import BACKENDS, Backend, GroupSpec, Options, options_struct, spec_struct
 from cohort.report import Report, take_report
 
+_T = TypeVar("_T")
+_DEFAULT_DEADLINE = 600  # Seconds, as in pg/options.h.
+# These answer from the ledger, without waiting for anyone.
+_IMMEDIATE = ("find", "find_members", "inventory", "list_groups", "places")
+# After one of these, an earlier abort says nothing about the peers.
+_AGREEMENTS = ("initialize", "initialize_over", "default_group", "shrink", "recover", "admit")
+# The methods of the calls that C names otherwise.
+_METHODS = {
+    "borrow_nccl": "borrow",
+    "borrow_nccl_in_order": "borrow",
+    "default_group": "default",
+    "initialize_over": "initialize",
+    "recycle_groups": "recycle",
+    "recycle_groups_in_background": "recycle_in_background",
+    "release_attachment": "release",
+    "release_groups": "release",
+}
+
 # Registries that have not been closed. Collecting one must not end it, since that is collective.
 open_registries: list["Registry"] = []
 # Told of each teardown's report; the pytest fixture listens.
 teardown_listeners: list[Callable[[Report], None]] = []
+# While this has an entry, which the fixture gives it, new registries get NvlsOptions.verify.
+_verifiers: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -42,58 +68,6 @@ class Info:
     bytes: int
 
 
-class Attachment(_native.Handle):
-    """A handle on something that hangs on groups. Dropping it releases nothing."""
-
-    def __init__(self, address: int) -> None:
-        super().__init__(address, "attachment_free")
-
-    @property
-    def stale(self) -> bool:
-        return bool(_native.raw("attachment_is_stale", self))
-
-
-class SymmetricBuffer(Attachment):
-    """Memory of one size on each member of a group, as device addresses."""
-
-    @property
-    def local(self) -> int:
-        return int(self._view().local)
-
-    @property
-    def peers(self) -> tuple[int, ...]:
-        view = self._view()
-        return _native.read_array(c_void_p, view.peers, view.peer_count)
-
-    @property
-    def multicast(self) -> int | None:
-        """A store here reaches all members. None without multicast."""
-        return int(self._view().multicast or 0) or None
-
-    @property
-    def size(self) -> int:
-        return int(self._view().bytes)
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        """This rank's memory as bytes, for torch.as_tensor or CuPy. Drop those before it goes."""
-        return {"data": (self.local, False), "shape": (self.size,), "typestr": "|u1", "version": 2}
-
-    def _view(self) -> Any:
-        return _native.get_struct("symmetric_get_view", "symmetric_view", self)
-
-
-class Staging(Attachment):
-    """A pool of pinned host buffers for copies to the device."""
-
-    def copy(self, destination: Any, source: Any, *, stream: int = 0) -> None:
-        """Queues the copy without synchronizing. `source` may be reused at once."""
-        target, data = _gpu_memory(destination), memory_of(source, written=False)
-        if data.on_gpu or data.size > target.size:
-            raise invalid(f"the source must be host memory of at most {target.size} bytes")
-        _native.call("staging_copy", self, target.address, data.address, data.size, stream)
-
-
 class PendingReport(_native.Handle):
     """A teardown that is finishing in the background."""
 
@@ -102,13 +76,23 @@ class PendingReport(_native.Handle):
 
     def result(self) -> Report:
         """Waits for it, which takes no longer than the registry's deadline."""
-        return _announce(take_report(_native.get("pending_wait", self)))
+
+        def wait() -> Report:
+            return take_report(_native.get("pending_wait", self))
+
+        return _announce(wait() if self.done() else _waiting.interruptibly(wait, lambda _: None))
 
 
 @_native.callback(c_void_p, c_void_p)
 def _on_fault(context: int, fault: int) -> None:
-    if handle := _native.contexts.get(context):
-        handle(_native.to_exception(fault))
+    if registry := _native.contexts.get(context):
+        registry._handle_fault(_native.to_exception(fault))
+
+
+@_native.callback(c_void_p, c_void_p)
+def _on_event(context: int, event: int) -> None:
+    if registry := _native.contexts.get(context):
+        events.tell(events.read_event(event), registry.options.on_event)
 
 
 @_native.callback(c_void_p)
@@ -131,19 +115,59 @@ class Registry:
         self._default: Group | None = None
         self._borrowed: list[Group] = []
         self._outlives_tests = False
+        self._process = os.getpid()
+        self._in_good_order = True
+        self._main_thread_waits = 0
+        self._unfinished: list[PendingReport] = []  # That nobody else will ask about.
+        self._any_thread = bootstrap._any_thread()
         settings, _streams = options_struct(self.options)
-        self._fault_context = _native.new_context(self._handle_fault)
+        settings.fault_context = self._fault_context = _native.new_context(self)
         if self.options.on_fault:
-            settings.on_fault, settings.fault_context = _on_fault, self._fault_context
+            settings.on_fault = _on_fault
+        # A callback on the caller's thread would swallow what is raised in it from outside, such as
+        # KeyboardInterrupt. So _run tells of the calls.
+        settings.on_event, settings.no_call_events = _on_event, True
+        settings.nvls_verify |= bool(_verifiers)
+        self._complete(settings)
+        self._visit = bootstrap._visit() if bootstrap._visit else None
         try:
-            self._address = _native.get("registry_create", bootstrap.make(), settings)
+            self._address = self._create(bootstrap.make(), settings)
         except BaseException:
             del _native.contexts[self._fault_context]
+            if self._visit:
+                self._visit.leave(orderly=False)
             raise
+        if self._visit:
+            self._visit.met()
         self._site = _native.site()
         info = self.info()
         self.rank, self.size, self.backend = info.rank, info.size, info.backend
+        self._device = info.device if self.backend == "nccl" else None
         open_registries.append(self)
+
+    def _complete(self, settings: Any) -> None:
+        """Lets a subclass add to the cohort_options."""
+
+    def _create(self, bootstrap: int, settings: Any) -> int:
+        """Nothing can stop a creation. One that a signal handler gave up on is ended after it."""
+        wanted = (
+            threading.Lock()
+        )  # Of the creation's end and the giving up, the later finds it held.
+
+        def create() -> int:
+            address = _native.get("registry_create", bootstrap, settings)
+            made.append(address)
+            if not wanted.acquire(blocking=False):
+                _discard(address)
+            return address
+
+        made: list[int] = []
+        try:
+            return self._interruptibly(create)
+        except BaseException:
+            if not wanted.acquire(blocking=False):
+                _discard(made[0])
+            raise
 
     def __enter__(self) -> "Registry":
         return self
@@ -154,7 +178,7 @@ class Registry:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        if self._forked or error is None or (isinstance(error, SystemExit) and not error.code):
             self.close().check()
         elif not self.closed:
             self.abort(f"rank {self.rank} raised {error!r}")
@@ -169,26 +193,43 @@ class Registry:
 
     def close(self) -> Report:
         """Destroys everything, the default group too, and ends the registry. Can be repeated."""
+        if self._forked:  # The registry is the parent's.
+            self._address = None
         if self.closed:
             return Report()
         if _native.in_callback():
             message = "close would wait for the callback that calls it; close after that returns"
             raise Error(message, Code.FAILED_PRECONDITION)
+        own = self.options.deadline or _DEFAULT_DEADLINE
+        with _deadline.deadline(own if _deadline.left() is None else None):
+            return self._end_for_good()
+
+    def _end_for_good(self) -> Report:
+        orderly = False
         try:
+            if self._main_thread_waits and threading.current_thread() is threading.main_thread():
+                self.abort("a signal handler closed the registry during a call")
             report = self.destroy()
             spared = [it for it in (*self._borrowed, self._default) if it and not it.stale]
             if spared:
                 ended = tuple(item for item in report.items if item.outcome != "held")
-                report = replace(report, items=ended) + self.release(spared)
+                in_time = (_deadline.left() or 0) > 0
+                rest = self.release(spared) if in_time else self.abort("close ran out of time")
+                report = replace(report, items=ended) + rest
+            orderly = self._in_good_order and report.forced is None
         except BaseException as error:  # Such as KeyboardInterrupt. Peers wait for the rest.
             with contextlib.suppress(StaleError):
                 self.abort(f"rank {self.rank} raised {error!r}")
             raise
         finally:
-            self._free()
+            self._free(orderly)
         return report
 
-    def _free(self) -> None:
+    @property
+    def _forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def _free(self, orderly: bool) -> None:
         with self._changed:
             address, self._address = self._address, None
             self._changed.wait_for(lambda: self._calls == 0)
@@ -196,6 +237,9 @@ class Registry:
             _native.raw("registry_free", address)
             del _native.contexts[self._fault_context]
             open_registries.remove(self)
+            if self._visit:
+                self._visit.leave(orderly=orderly)
+                self._visit = None
 
     def info(self) -> Info:
         with self._use() as address:
@@ -231,19 +275,55 @@ class Registry:
         return self._tear_down("reconfigure", layout_text(layout), _native.site())
 
     def new_group(self, members: Iterable[int], spec: GroupSpec | None = None) -> Group:
-        """Makes a further group. Collective over the members alone."""
+        """Sorts the members, unless the spec keeps their order. Collective over them alone."""
         settings = spec_struct(spec or GroupSpec())
-        return Group(self._get("new_group", *_native.ranks(members), settings, _native.site()))
+        arguments = *_native.ranks(members), settings, _native.site()
+        immediate = bool(settings.deferred and self.options.lazy)
+        name = spec.name if spec else ""
+        return Group(self._get("new_group", *arguments, immediate=immediate, group=name))._of(self)
+
+    def new_groups(
+        self, requests: Iterable[tuple[Iterable[int], GroupSpec | None]]
+    ) -> list[Group | None]:
+        """Makes many at once, and gives None where this rank is no member.
+
+        Collective over all ranks that the list names, which all pass the same list.
+        """
+        parts = [(*_native.ranks(it), spec_struct(spec or GroupSpec())) for it, spec in requests]
+        structs = [
+            _abi.struct(
+                "group_request",
+                members=ctypes.addressof(members),
+                member_count=count,
+                spec=ctypes.addressof(spec),
+            )
+            for members, count, spec in parts
+        ]
+        pointers = _native.array(c_void_p, map(ctypes.addressof, structs))
+        handles = (c_void_p * len(parts))()
+        self._call("new_groups", *pointers, _native.site(), handles)
+        return [Group(address)._of(self) if address else None for address in handles]
+
+    def split(
+        self, parent: Group, color: int | None, key: int = 0, spec: GroupSpec | None = None
+    ) -> Group | None:
+        """The members of `parent` that give this color, by their keys. Collective over it."""
+        arguments = -1 if color is None else color, key, spec_struct(spec or GroupSpec())
+        address = self._get("split", _handle(parent), *arguments, _native.site(), group=parent.name)
+        return Group(address)._of(self) if address else None
 
     def default(self) -> Group:
         """The group of all ranks, which destroy spares. Collective when it has to be made."""
-        self._default = Group(self._get("default_group", _native.site()))
+        self._default = self._group("default_group", _native.site())
         return self._default
 
-    def borrow(self, communicator: int, members: Iterable[int], name: str) -> Group:
+    def borrow(
+        self, communicator: int, members: Iterable[int], name: str, *, keep_order: bool = False
+    ) -> Group:
         """Wraps an ncclComm_t of the caller's, which Cohort never destroys or aborts."""
         ranks = _native.ranks(members)
-        group = Group(self._get("borrow_nccl", communicator, *ranks, name, _native.site()))
+        function = "borrow_nccl_in_order" if keep_order else "borrow_nccl"
+        group = self._group(function, communicator, *ranks, name, _native.site())
         self._borrowed = [*(other for other in self._borrowed if not other.stale), group]
         return group
 
@@ -256,8 +336,8 @@ class Registry:
     def find(self, key: str | Iterable[int]) -> Group:
         """By a layout's kind, such as "tp", by name, or by members."""
         if isinstance(key, str):
-            return Group(self._get("find", key))
-        return Group(self._get("find_members", *_native.ranks(key)))
+            return self._group("find", key)
+        return self._group("find_members", *_native.ranks(key))
 
     def groups(self) -> list[Group]:
         """All live groups, in the order of their making."""
@@ -265,9 +345,18 @@ class Registry:
         while True:
             handles = (c_void_p * count.value)()
             self._call("list_groups", handles, len(handles), ctypes.byref(count))
-            groups = [Group(address) for address in itertools.takewhile(bool, handles)]
+            groups = [Group(address)._of(self) for address in itertools.takewhile(bool, handles)]
             if len(groups) == count.value:
                 return groups
+
+    def places(self) -> tuple[int, ...]:
+        """All ranks, by their place in a layout."""
+        count = ctypes.c_size_t(self.size)
+        while True:
+            ranks = (ctypes.c_int * count.value)()
+            self._call("places", ranks, len(ranks), ctypes.byref(count))
+            if count.value <= len(ranks):
+                return tuple(ranks[: count.value])
 
     # Attaching. What is attached is released once, newest first, before the first of its groups.
 
@@ -327,11 +416,61 @@ class Registry:
         groups = [target] if isinstance(target, Group) else list(target)
         return self._tear_down("release_groups", *_handles(groups))
 
+    def release_in_background(self, groups: Iterable[Group]) -> PendingReport:
+        """To release what destroy_in_background is to destroy."""
+        listed = list(groups)
+        return PendingReport(self._get("release_in_background", *_handles(listed)), "pending_free")
+
+    def recycle(self, groups: Iterable[Group] | None = None) -> Report:
+        """As destroy, or release, but leaves up to Options.keep_idle communicators for later."""
+        if groups is None:
+            return self._tear_down("recycle")
+        listed = list(groups)
+        return self._tear_down("recycle_groups", *_handles(listed))
+
+    def recycle_in_background(self, groups: Iterable[Group] | None = None) -> PendingReport:
+        """To recycle what destroy_in_background is to destroy."""
+        if groups is None:
+            return PendingReport(self._get("recycle_in_background"), "pending_free")
+        listed = list(groups)
+        address = self._get("recycle_groups_in_background", *_handles(listed))
+        return PendingReport(address, "pending_free")
+
+    def _settle(self, *, wait: bool) -> list[Report]:
+        """The reports of the teardowns in `_unfinished` that have ended, or of all."""
+        ended = [] if self._forked else [it for it in self._unfinished if wait or it.done()]
+        self._unfinished = [it for it in self._unfinished if it not in ended]
+        return [pending.result() for pending in ended]
+
     def abort(self, reason: str = "abort was called") -> Report:
         """Ends every group without waiting for peers or queued work. Local."""
+        self._in_good_order = False
         return self._tear_down("abort", reason)
 
-    # Recovering and sleeping.
+    def abort_groups(self, groups: Iterable[Group], reason: str = "abort was called") -> Report:
+        """The same for some, and any whose work may be queued behind theirs."""
+        listed = list(groups)
+        return self._tear_down("abort_groups", *_handles(listed), reason)
+
+    # Changing the ranks. These four are collective with one another; see docs/recovery.md.
+
+    def recover(self, layout: Layout | str | None = None) -> Change:
+        """Goes on without the ranks that are lost: with spares, or in a smaller layout."""
+        return self._change("recover", "" if layout is None else layout_text(layout) or "{}")
+
+    def admit(self, layout: Layout | str | None = None) -> Change:
+        """The same for a job that may be healthy, which also takes on those that wait to join."""
+        return self._change("admit", "" if layout is None else layout_text(layout) or "{}")
+
+    def leave(self) -> Report:
+        """In place of admit: gives up this rank's place and its groups in good order."""
+        return self._tear_down("leave")
+
+    def stand_by(self) -> Change:
+        """Waits until this rank has a place, or the job has ended."""
+        return self._change("stand_by")
+
+    # Recovering by hand, and sleeping.
 
     def roll_call(self) -> None:
         """Meets all ranks on the bootstrap. The error's absent_ranks tells who is lost."""
@@ -339,7 +478,7 @@ class Registry:
 
     def shrink(self, group: Group, lost: Iterable[int]) -> Group:
         """Aborts every group that holds a lost rank, and makes one of `group`'s other members."""
-        return Group(self._get("shrink", _handle(group), *_native.ranks(lost), _native.site()))
+        return self._group("shrink", _handle(group), *_native.ranks(lost), _native.site())
 
     def suspend(self, names: Iterable[str] = (), *, release_communicators: bool = False) -> Report:
         """Gives back the GPU memory of the named groups, or of all, until resume. Collective."""
@@ -380,15 +519,71 @@ class Registry:
                 self._changed.notify_all()
 
     def _call(self, name: str, *arguments: Any) -> None:
-        with self._use() as address:
-            _native.call(name, address, *arguments)
+        self._run(_native.call, name, arguments)
 
-    def _get(self, name: str, *arguments: Any) -> int:
-        with self._use() as address:
-            return _native.get(name, address, *arguments)
+    def _get(self, name: str, *arguments: Any, immediate: bool = False, group: str = "") -> int:
+        return self._run(_native.get, name, arguments, immediate=immediate, group=group)
+
+    def _group(self, name: str, *arguments: Any) -> Group:
+        return Group(self._get(name, *arguments))._of(self)
+
+    def _change(self, name: str, *arguments: Any) -> Change:
+        change = take_change(self._get(name, *arguments, _native.site()))
+        _announce(change.report)
+        return change
+
+    def _run(
+        self,
+        how: Callable[..., _T],
+        name: str,
+        arguments: Any,
+        *,
+        immediate: bool = False,
+        group: str = "",
+    ) -> _T:
+        def call() -> _T:
+            with self._use() as address:
+                return how(name, address, *arguments)
+
+        if name in _IMMEDIATE:
+            return call()
+        began = time.monotonic()
+        try:
+            result = call() if immediate else self._interruptibly(call)
+        except Error as error:
+            self._tell(name, group, error, began)
+            raise
+        self._in_good_order |= name in _AGREEMENTS
+        cause = result.forced or result.error if isinstance(result, Report) else None
+        self._tell(name, group, cause, began)
+        return result
+
+    def _tell(self, name: str, group: str, cause: Error | None, began: float) -> None:
+        ranks, elapsed = cause.absent_ranks if cause else (), time.monotonic() - began
+        event = events.Event(time.time(), _METHODS.get(name, name), group, ranks, cause, elapsed)
+        events.tell(event, self.options.on_event)
+
+    def _interruptibly(self, call: Callable[[], _T]) -> _T:
+        """Signal handlers run meanwhile. If one raises, a call that does not end is aborted."""
+        if not self._any_thread or _native.in_callback():
+            return call()
+        if threading.get_ident() != threading.main_thread().ident:
+            return call()
+        self._main_thread_waits += 1
+        try:
+            # The call runs on another thread, which needs this one's deadline.
+            in_time = _deadline.deadline(_deadline.left())(call)
+            return _waiting.interruptibly(in_time, self._stop_call)
+        finally:
+            self._main_thread_waits -= 1
+
+    def _stop_call(self, error: BaseException) -> None:
+        if not self.closed:
+            with contextlib.suppress(StaleError):
+                self.abort(f"rank {self.rank} raised {error!r}")
 
     def _tear_down(self, name: str, *arguments: Any) -> Report:
-        return _announce(take_report(self._get(name, *arguments)))
+        return _announce(self._run(lambda *it: take_report(_native.get(*it)), name, arguments))
 
     def _attach(self, name: str, groups: Iterable[Group], *arguments: Any) -> Attachment:
         listed = list(groups)
@@ -403,6 +598,11 @@ class Registry:
                 self.abort(f"on_fault raised {error!r} while handling: {fault}")
 
 
+def _discard(registry: int) -> None:
+    _native.raw("error_free", _native.raw("abort", registry, "its creation was interrupted", None))
+    _native.raw("registry_free", registry)
+
+
 def _handle(group: Group) -> int:
     """The caller keeps the group alive. ctypes would take any number or handle for one."""
     if not isinstance(group, Group):
@@ -412,13 +612,6 @@ def _handle(group: Group) -> int:
 
 def _handles(groups: list[Group]) -> tuple[Any, int]:
     return _native.array(c_void_p, map(_handle, groups))
-
-
-def _gpu_memory(array: Any) -> Memory:
-    data = memory_of(array, written=True)
-    if not data.on_gpu:
-        raise invalid("this call needs GPU memory")
-    return data
 
 
 def _announce(report: Report) -> Report:

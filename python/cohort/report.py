@@ -36,6 +36,9 @@ class Report:
     forced: Error | None = None  # Why the teardown went by abort.
     error: Error | None = None  # The first release that failed, or why the call was refused.
     elapsed: float = 0.0
+    # Under NvlsOptions.verify: the driver's count of multicast objects was compared, or why not.
+    verified: bool = False
+    unchecked: Error | None = None
 
     @property
     def clean(self) -> bool:
@@ -63,14 +66,19 @@ class Report:
             self.forced or later.forced,
             self.error or later.error,
             self.elapsed + later.elapsed,
+            (self.verified or later.verified) and not (self.unchecked or later.unchecked),
+            self.unchecked or later.unchecked,
         )
 
     def _format(self, function: str) -> str:
         with contextlib.ExitStack() as owned:
             info = _abi.struct(
-                "report_info", item_count=len(self.items), elapsed_seconds=self.elapsed
+                "report_info",
+                item_count=len(self.items),
+                elapsed_seconds=self.elapsed,
+                verified=self.verified,
             )
-            for name in ("forced", "error"):
+            for name in ("forced", "error", "unchecked"):
                 if error := getattr(self, name):
                     setattr(info, name, _native.from_exception(error))
                     owned.callback(_native.raw, "error_free", getattr(info, name))
@@ -137,6 +145,8 @@ def take_report(handle: int) -> Report:
             _native.to_exception(info.forced) if info.forced else None,
             _native.to_exception(info.error) if info.error else None,
             info.elapsed_seconds,
+            info.verified,
+            _native.to_exception(info.unchecked) if info.unchecked else None,
         )
     finally:
         _native.raw("report_free", handle)

@@ -248,6 +248,72 @@ static void TestCallbacksCanBeStopped(void) {
   cohort_registry_free(registry);
 }
 
+// Both bootstraps that need no callback.
+static void TestStoresInTheBox(void) {
+  char address[1024];
+  snprintf(address, sizeof address, "file://%s/box", getenv("SIM_STATE"));
+  cohort_bootstrap* bootstraps[2] = {NULL, NULL};
+  cohort_launch launch = {.struct_size = sizeof launch};
+  FAILS(cohort_store_bootstrap_at(NULL, rank, 2, NULL, &bootstraps[0]), COHORT_INVALID_ARGUMENT,
+        "file:///");
+  OK(cohort_store_bootstrap_at(address, rank, 2, NULL, &bootstraps[0]));
+  OK(cohort_environment_bootstrap(NULL, &launch, &bootstraps[1]));
+  EXPECT(launch.rank == rank && launch.size == 2 && launch.local_rank == rank);
+  for (int i = 0; i < 2; ++i) {
+    cohort_registry* registry = NULL;
+    OK(cohort_registry_create(bootstraps[i], NULL, &registry));
+    OK(cohort_initialize(registry, "{tp: 2}", NULL));
+    OK(cohort_destroy(registry, NULL));
+    cohort_registry_free(registry);
+  }
+}
+
+static void CountAdmits(void* count, const cohort_event* event) {
+  *(int*)count += strcmp(event->name, "Admit") == 0 && event->cause == NULL;
+}
+
+static void TestOrderRecyclingAndChanges(void) {
+  int admits = 0;
+  cohort_registry* registry = NULL;
+  OK(cohort_registry_create(NewBootstrap(),
+                            &SIZED(cohort_options, .keep_idle = 4, .watch_ranks = true,
+                                   .on_event = CountAdmits, .fault_context = &admits),
+                            &registry));
+  const cohort_group_request* requests[] = {
+      &SIZED(cohort_group_request, .members = (int[]){1, 0}, .member_count = 2,
+             .spec = &SIZED(cohort_group_spec, .keep_order = true)),
+      &SIZED(cohort_group_request, .members = (int[]){0}, .member_count = 1)};
+  cohort_group* groups[2] = {NULL, NULL};
+  cohort_group* part = NULL;
+  cohort_group_info info = {.struct_size = sizeof info};
+  OK(cohort_new_groups(registry, requests, 2, NULL, groups));
+  OK(cohort_group_get_info(groups[0], &info));
+  EXPECT(info.rank == 1 - rank && info.ranks[0] == 1 && (groups[1] != NULL) == (rank == 0));
+  OK(cohort_split(registry, groups[0], rank - 1, 0, NULL, NULL, &part));
+  EXPECT((part != NULL) == (rank == 1));
+  OK(cohort_recycle(registry, NULL));
+  FAILS(cohort_barrier(groups[0], NULL), COHORT_FAILED_PRECONDITION, "stale");
+  cohort_group_free(groups[0]);
+  cohort_group_free(groups[1]);
+  cohort_group_free(part);
+
+  OK(cohort_initialize(registry, "{tp: 2}", NULL));
+  if (rank == 1) {
+    OK(cohort_leave(registry, NULL));
+  } else {
+    cohort_change* change = NULL;
+    cohort_change_info changed = {.struct_size = sizeof changed};
+    OK(cohort_admit(registry, "{tp: 1}", NULL, &change));
+    OK(cohort_change_get_info(change, &changed));
+    EXPECT(changed.rebuilt && changed.place == 0 && changed.places_count == 1);
+    EXPECT(changed.left_count == 1 && changed.left[0] == 1 && changed.lost_count == 0);
+    cohort_change_free(change);
+  }
+  OK(cohort_destroy(registry, NULL));
+  cohort_registry_free(registry);
+  EXPECT(admits == (rank == 0));
+}
+
 int main(void) {
   const char* platform = getenv("COHORT_TEST_ON");
   on_host = platform == NULL || strcmp(platform, "host") == 0;
@@ -276,7 +342,8 @@ int main(void) {
   EXPECT(info.stale && info.size == 2);
   cohort_group_free(group);
 
-  if (on_host) TestCallbacksCanBeStopped();
+  TestOrderRecyclingAndChanges();
+  (on_host ? TestCallbacksCanBeStopped : TestStoresInTheBox)();
   OK(cohort_mpi_finalize());
   FAILS(cohort_mpi_initialize(&started, &world), COHORT_FAILED_PRECONDITION, "finalized");
   return 0;

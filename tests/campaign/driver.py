@@ -1,4 +1,4 @@
-"""Shares fault scenarios out among mpirun jobs and sums up their verdicts; see docs/faults.md."""
+"""Shares fault scenarios among mpirun jobs and sums up the verdicts; see docs/verification.md."""
 
 import argparse
 import collections
@@ -39,6 +39,8 @@ def run_job(*arguments: object, block: int = 0, recovery: bool = False) -> list[
     options = ["--timeout", "900", "--mca", "mpi_yield_when_idle", "0"]
     options += ["--enable-recovery"] if recovery else []
     environment = {"SIM_NCCL_VERSION": VERSIONS[block % len(VERSIONS)]}
+    if block % 3 == 0:  # So few ranks would never be tuned to NVLS.
+        environment["NCCL_ALGO"] = "NVLS"
     ranks = RANKS[block % len(RANKS)]
     job = launch("sim", ranks, *options, PROGRAM, *arguments, env=environment, timeout=None)
     results: list[Result] = []

@@ -85,7 +85,7 @@ void SweepPoints(const Rig& rig, Board& board, int rank, size_t first, size_t st
 int Main(const std::vector<std::string>& arguments) {
   Rig rig;
   if (const absl::Status status = Equip(rig); !status.ok() || arguments.size() < 2) {
-    std::cerr << "campaign: see docs/faults.md; " << status << '\n';
+    std::cerr << "campaign: see docs/verification.md; " << status << '\n';
     return 2;
   }
   Board board(absl::StrCat(std::getenv("SIM_STATE"), "/board"), rig.rank, rig.size);

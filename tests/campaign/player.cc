@@ -25,7 +25,9 @@ absl::Status TroubleIn(const Report& report) {
 }
 
 int Held(const Registry& registry) {
-  return std::ranges::count(registry.Inventory().items, Report::kHeld, &Report::Item::outcome);
+  return std::ranges::count_if(registry.Inventory().items, [](const Report::Item& item) {
+    return item.outcome == Report::kHeld && !item.name.starts_with("parent:");
+  });
 }
 
 // All that end one layout go in good order, or all by force. A release that fails is local.
@@ -76,6 +78,11 @@ absl::Status Player::Play(const Step& step, Outcome& outcome) {
       return TroubleIn(outcome.Time([&] { return registry.Release(attachment_); }));
     case Step::kDestroy:
       return Ended(outcome.Time([&] { return registry.Destroy(); }), outcome);
+    case Step::kRecycle:
+      return Ended(outcome.Time([&] {
+        return step.variant % 2 == 0 ? registry.Recycle() : registry.RecycleInBackground().get();
+      }),
+                   outcome);
     case Step::kDestroyInBackground:
       return outcome.Time([&] {
         const std::shared_future<Report> report = registry.DestroyInBackground();
@@ -161,6 +168,8 @@ absl::Status Player::PlayOn(const Group& group, const Step& step, Outcome& outco
       Expect(7, outcome);
       return Keep(staging);
     }
+    case Step::kRecycleGroup:
+      return TroubleIn(outcome.Time([&] { return registry.Recycle({group}); }));
     case Step::kShrink: {
       const Members lost = *Members::Of(RanksOf(AllOf(rig_.size) & ~step.ranks));
       outcome.peers = group.members().ToString();

@@ -15,8 +15,8 @@ namespace {
 constexpr absl::Duration kDeadline = absl::Seconds(1);
 
 constexpr char kMaking[] =
-    "ncclGetUniqueId ncclCommInitRankConfig ncclCommInitRankConfig cuEventCreate cuMemCreate "
-    "cuMulticastCreate cuMulticastAddDevice cuMulticastBindMem cuMemMap";
+    "ncclGetUniqueId ncclCommInitRankConfig ncclCommInitRankConfig ncclCommSplit cuEventCreate "
+    "cuMemCreate cuMulticastCreate cuMulticastAddDevice cuMulticastBindMem cuMemMap";
 constexpr char kUsing[] = "ncclAllReduce cuEventRecord cuEventQuery ncclCommGetAsyncError";
 constexpr char kEnding[] =
     "ncclCommFinalize ncclCommDestroy ncclCommGetAsyncError cuEventQuery cuEventDestroy "
@@ -48,6 +48,8 @@ constexpr std::pair<const char*, const char*> kKinds[] = {
     {"Destroy", kEnding},
     {"DestroyInBackground", kEnding},
     {"Abort", kAborting},
+    {"Recycle", kEnding},
+    {"Recycle(group)", kEnding},
 };
 
 // Writes a program that is valid if nothing fails, and then picks what fails.
@@ -90,7 +92,8 @@ class Author {
     options.lazy = OneIn(3);
     options.connect = OneIn(4);
     options.nonblocking = OneIn(3);
-    options.keep_idle = Below(3);
+    options.keep_idle = OneIn(4) ? 16 : Below(3);
+    options.warm = OneIn(2);
     options.max_background = 1 + Below(2);
     if (OneIn(6)) options.nvls.slots = 4 + Below(24);
     if (OneIn(10)) scenario_.free_slots = 4 + Below(24);
@@ -138,7 +141,7 @@ class Author {
   }
 
   void AddSleep() {
-    const bool can_keep = nccl_version_ >= gpu::kNcclSuspend;
+    const bool can_keep = gpu::nccl::kSuspend.In(nccl_version_) && !scenario_.options.warm;
     if (pinned_ && !can_keep) return;
     Add(Step::kSuspend, all_).variant = can_keep && (pinned_ || OneIn(2));
     Add(Step::kResume, all_);
@@ -160,8 +163,12 @@ class Author {
       further_.push_back({absl::StrCat("group", scenario_.steps.size()), SomeRanks()});
       AddOn(Step::kNewGroup, further_.back());
       if (!OneIn(3)) return;
-      AddOn(Step::kReleaseGroup, further_.back());
-      further_.pop_back();
+      const bool recycles = OneIn(2);
+      if (recycles) AddOn(Step::kCollective, further_.back());
+      AddOn(recycles ? Step::kRecycleGroup : Step::kReleaseGroup, further_.back());
+      if (!recycles) return further_.pop_back();
+      AddOn(Step::kNewGroup, further_.back());
+      AddOn(Step::kCollective, further_.back());
     }
   }
 
@@ -189,7 +196,12 @@ class Author {
       case 2:
         return AddAbort();
       default:
-        Add(OneIn(3) ? Step::kDestroyInBackground : Step::kDestroy, all_);
+        const bool recycles = OneIn(3);
+        Add(recycles   ? Step::kRecycle
+            : OneIn(3) ? Step::kDestroyInBackground
+                       : Step::kDestroy,
+            all_);
+        if (recycles) AddLifetime();
     }
   }
 
@@ -260,7 +272,7 @@ std::string Scenario::ToString() const {
   std::string text = absl::StrCat(
       "sharing=", options.sharing, " lazy=", options.lazy, " connect=", options.connect,
       " nonblocking=", options.nonblocking, " keep_idle=", options.keep_idle,
-      " slots=", options.nvls.slots, "/", free_slots, ";");
+      " warm=", options.warm, " slots=", options.nvls.slots, "/", free_slots, ";");
   for (size_t i = 0; i < steps.size(); ++i) {
     const Step& step = steps[i];
     absl::StrAppend(&text, " ", i, ":", kKinds[step.kind].first, "(", step.group);

@@ -36,6 +36,8 @@ struct Step {
     kDestroy,
     kDestroyInBackground,
     kAbort,
+    kRecycle,
+    kRecycleGroup,
   };
 
   Kind kind;

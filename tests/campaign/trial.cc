@@ -36,11 +36,11 @@ Counts Covers(const std::string& kind) {
   if (kind == "staging") return {{"pinned buffers", kAny}, {"events", kAny}};
   if (kind == "stream") return {{"streams", 1}};
   if (kind == "nccl-bootstrap") return {{"ids", 1}};
-  if (kind == "thread") return memory_and({{"ids", kAny}, {"streams", 1}, {"events", 1}});
+  if (kind == "thread") return memory_and({{"ids", kAny}, {"streams", 2}, {"events", 1}});
   if (kind != "communicator") return {};
-  // One that is stuck also keeps the registry's own stream and event, and graphs queued on it.
+  // One that is stuck also keeps the registry's own streams and event, and graphs queued on it.
   return memory_and(
-      {{"communicators", 1}, {"user objects", kAny}, {"ids", 1}, {"events", 3}, {"streams", 1}});
+      {{"communicators", 1}, {"user objects", kAny}, {"ids", 1}, {"events", 3}, {"streams", 2}});
 }
 
 // NCCL tells nobody of a release that fails inside it, nor always of a multicast bind that does.
@@ -256,7 +256,7 @@ class Trial {
       for (const auto& [kind, count] : more) allowed[kind] += count;
     };
     if (player_.registry() != nullptr || no_report_)
-      allow({{"streams", 1}, {"events", 1}, {"allocations", 1}});
+      allow({{"streams", 2}, {"events", 1}, {"allocations", 1}});
     for (const Report::Item& item : report.items) allow(Covers(item.kind));
     // A background teardown may have been struck since the ranks last compared notes.
     if (hidden_ || std::ranges::any_of(sim::Strikes(), NcclHides)) allow(Covers("multicast-slot"));

@@ -21,7 +21,7 @@ struct Verdict {
   std::vector<sim::Call> calls;  // That this rank made in the steps.
 };
 
-// Plays a scenario on all ranks and judges it; see docs/faults.md. A hang ends the process.
+// Plays a scenario on all ranks and judges it; see docs/verification.md. A hang ends the process.
 // `sabotage` names a promise to break on purpose, as a negative control.
 Verdict Try(const Rig& rig, Board& board, const Scenario& scenario, const std::string& sabotage);
 

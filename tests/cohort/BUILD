@@ -8,5 +8,6 @@ pytest_test(
         "//pg:public_headers",
         "//topology:config_file.h",
         "//topology:members.h",
+        "//topology:mesh.h",
     ],
 )

@@ -10,6 +10,7 @@ filegroup(
         "//topology:config.h",
         "//topology:config_file.h",
         "//topology:members.h",
+        "//topology:mesh.h",
         "//topology:version.h",
     ],
 )
@@ -18,6 +19,7 @@ TOOLS = [
     "//tools:cohort-bench",
     "//tools:cohort-doctor",
     "//tools:cohort-plan",
+    "//tools:cohort-switch",
     "//tools:cohort-watch",
 ]
 

@@ -11,10 +11,12 @@ import sys
 from pathlib import Path
 
 KEPT = Path("tests/compatibility/surface.txt")
-TOOLS = ["cohort-bench", "cohort-doctor", "cohort-plan", "cohort-stress", "cohort-watch"]
+TOOLS = [f"cohort-{name}" for name in ("bench", "doctor", "plan", "stress", "switch", "watch")]
 MODULES = ["cohort", "cohort.megatron", "cohort.pytest_plugin", "cohort.torch"]
 # Visible, but not for users: padding, and constructors that only the library can feed.
-NO_PROMISE = re.compile(r"::reserved$|<State>|\((address|witness|state, mode, options)\)|_QUOTE")
+NO_PROMISE = re.compile(
+    r"::(reserved|\w*padding)$|<State>|\((address|witness|state, mode, options)\)|_QUOTE"
+)
 INCLUDE = re.compile(r'^#include "(.+)"', re.M)
 
 
@@ -79,7 +81,7 @@ def member_entries(head, scope):
         plain = simpler
     call = re.match(r"[^=(]*?(operator\W\W?|~?\w+)\((?!\*)", plain)
     if not call:
-        name = re.search(r"\(\*(\w+)\)|(\w+)( =.*)?$", plain)
+        name = re.search(r"\(\*(\w+)\)|(\w+)(\[\d+\])?( =.*)?$", plain)
         return {scope + (name[1] or name[2])}
     parameters = split(head[call.end() : closing(head, call.end() - 1)])
     types = [parameter_type(parameter) for parameter in parameters]

@@ -29,6 +29,13 @@ mpi_test(
 )
 
 mpi_test(
+    name = "switch_test",
+    binary = ":contract",
+    on = "switch",
+    ranks = 4,
+)
+
+mpi_test(
     name = "sim_test",
     binary = ":contract",
     on = "sim",
@@ -50,3 +57,48 @@ mpi_test(
         "2.32.3",
     ]
 ]
+
+mpi_binary(
+    name = "nvls",
+    srcs = ["nvls_test.cc"],
+    deps = [
+        ":rig",
+        "//tests/support:pool",
+    ],
+)
+
+[
+    mpi_test(
+        name = "{}_{}_test".format(name, on),
+        binary = ":nvls",
+        env = {"NCCL_NVLS_ENABLE": "1"},
+        filter = suite + ".*",
+        on = on,
+        ranks = ranks,
+        switch_flags = flags if on == "switch" else "",
+    )
+    for name, suite, ranks, flags in [
+        ("nvls", "NvlsContract", 4, ""),
+        ("tuning", "NvlsTuning", 8, "--dry"),
+        ("capture", "NvlsCapture", 8, "--skip_kernels"),
+    ]
+    for on in [
+        "sim",
+        "switch",
+    ]
+]
+
+# A node for each rank, as on a GPU that the ranks share over sockets.
+sh_test(
+    name = "sim_network_test",
+    srcs = ["//tests/support:launch.sh"],
+    args = ["sim 4 tests/sim/nodes.sh 4 $(rootpath :contract) --gtest_filter=NcclContract.*"],
+    data = [
+        ":contract",
+        "//tests/sim:libraries",
+        "//tests/sim:nodes.sh",
+        "//tests/sim:simulate.sh",
+        "//tests/support:runtime",
+    ],
+    tags = ["sim"],
+)

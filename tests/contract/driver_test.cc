@@ -180,7 +180,7 @@ TEST_F(DriverContract, AUserObjectOutlivesTheGraphAndItsExecutable) {
     cuuint64_t id = 0;
     CUgraph open = nullptr;
     CUuserObject object = nullptr;
-    CU(cuStreamGetCaptureInfo, stream(), &status, &id, &open, nullptr, nullptr, nullptr);
+    CU(cuStreamGetCaptureInfo_v2, stream(), &status, &id, &open, nullptr, nullptr);
     CU(
         cuUserObjectCreate, &object, &destroyed, [](void*) { ++destroyed; }, 1,
         CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);

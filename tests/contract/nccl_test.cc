@@ -1,4 +1,4 @@
-// What Cohort relies on in NCCL. The same cases run on the simulator and on a GPU.
+// What Cohort relies on in NCCL. The same cases run on the simulator, on a GPU and on the switch.
 #include <atomic>
 #include <numeric>
 
@@ -35,6 +35,9 @@ class NcclContract : public Rig {
     std::iota(values.begin(), values.end(), first);
     return values;
   }
+
+  // A socket tells its other end when it closes. Over NVLink nothing does.
+  static bool ReportsLostPeers() { return std::getenv("NCCL_HOSTID") != nullptr; }
 
   // Leaves all ranks but the last in a kernel that waits for it.
   ncclComm_t StuckKernel() {
@@ -73,6 +76,22 @@ TEST_F(NcclContract, ReducesEveryType) {
   CheckReductions<uint16_t>(comm, ncclFloat16, [](int n) { return __half_raw(__half(n)).x; });
   CheckReductions<uint16_t>(comm, ncclBfloat16,
                             [](int n) { return __nv_bfloat16_raw(__nv_bfloat16(n)).x; });
+  NCCL(ncclCommDestroy, comm);
+}
+
+TEST_F(NcclContract, MultipliesEachInputByItsRanksFactor) {
+  ncclComm_t comm = Init();
+  float factor = Rank() + 1;
+  Write(in_.get(), std::vector{2.0F, factor});
+  for (const bool on_device : {false, true}) {
+    ncclRedOp_t op = ncclSum;
+    void* value = on_device ? static_cast<void*>(in_.get() + sizeof factor) : &factor;
+    NCCL(ncclRedOpCreatePreMulSum, &op, value, ncclFloat32,
+         on_device ? ncclScalarDevice : ncclScalarHostImmediate, comm);
+    NCCL(ncclAllReduce, in_.get(), out_.get(), 1, ncclFloat32, op, comm, stream());
+    NCCL(ncclRedOpDestroy, op, comm);
+    EXPECT_EQ(Read<float>(out_.get(), 1)[0], 2 * SumOfRanks());
+  }
   NCCL(ncclCommDestroy, comm);
 }
 
@@ -127,7 +146,7 @@ TEST_F(NcclContract, MakesAndEndsSeveralInOneGroup) {
     NCCL(ncclCommCount, comm, &size);
     NCCL(ncclCommUserRank, comm, &rank);
     NCCL(ncclCommCuDevice, comm, &device);
-    EXPECT_EQ(std::tuple(size, rank, device), std::tuple(Size(), Rank(), device_->ordinal()));
+    EXPECT_EQ(std::tuple(size, rank, device), std::tuple(Size(), Rank(), device_->handle()));
     EXPECT_EQ(Sum(comm), SumOfRanks());
   }
   for (const auto end : {nccl_->ncclCommFinalize, nccl_->ncclCommDestroy}) {
@@ -186,7 +205,7 @@ TEST_F(NcclContract, GroupedAbortEndsAStuckKernelBeforeTheGroupEnds) {
   NCCL(ncclCommDestroy, comm);
 }
 
-TEST_F(NcclContract, APeerThatAbortsGivesANeighbourAnErrorThatRulesOutShrink) {
+TEST_F(NcclContract, OnlyOverSocketsAPeerThatAbortsGivesAnErrorThatRulesOutShrink) {
   ncclComm_t comm = StuckKernel();
   if (Last()) NCCL(ncclCommAbort, comm);
   Barrier();
@@ -198,8 +217,43 @@ TEST_F(NcclContract, APeerThatAbortsGivesANeighbourAnErrorThatRulesOutShrink) {
               ncclRemoteError);
   }
   MPI_Allreduce(MPI_IN_PLACE, &noticed, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-  EXPECT_GT(noticed, 0);
+  EXPECT_EQ(noticed > 0, ReportsLostPeers());
   if (!Last()) NCCL(ncclCommAbort, comm);
+}
+
+TEST_F(NcclContract, SplitGoesByColorAndKeyAndAChildOutlivesItsParent) {
+  ncclComm_t parent = Init({.split_share = 1});
+  for (int cycle = 0; cycle < 2; ++cycle) {
+    ncclComm_t child = nullptr;
+    gpu::NcclConfig config;
+    NCCL(ncclCommSplit, parent, Last() ? NCCL_SPLIT_NOCOLOR : 3, -Rank(), &child, config.get());
+    ASSERT_EQ(child == nullptr, Last());
+    if (child != nullptr) {
+      int rank = -1;
+      NCCL(ncclCommUserRank, child, &rank);
+      EXPECT_EQ(rank, Size() - 2 - Rank());
+      EXPECT_EQ(Sum(child), SumOfRanks(Size() - 1));
+      NCCL(ncclCommFinalize, child);
+    }
+    if (cycle == 1) NCCL(ncclCommFinalize, parent);
+    Barrier();
+    if (cycle == 1) NCCL(ncclCommDestroy, parent);
+    NCCL(ncclCommDestroy, child);
+  }
+}
+
+TEST_F(NcclContract, AParentsAbortEndsASplitThatWaitsForAPeer) {
+  ncclComm_t parent = Init({.split_share = 1});
+  ncclComm_t child = nullptr;
+  if (!Last()) {
+    std::future<int> call =
+        Spawn([&] { return nccl_->ncclCommSplit(parent, 0, 0, &child, nullptr); });
+    EXPECT_TRUE(Stuck(call));
+    AbortUnder(call, parent);
+    NCCL(ncclCommAbort, child);
+  }
+  Barrier();
+  if (Last()) NCCL(ncclCommAbort, parent);
 }
 
 TEST_F(NcclContract, ShrinkWithAbortWorksUnderAStuckKernel) {
@@ -312,7 +366,7 @@ TEST_F(NcclContract, SuspendAndResumeWorkFromTheirVersionOn) {
   ncclComm_t comm = Init();
   EXPECT_EQ(Sum(comm), SumOfRanks());
   const ncclResult_t result = nccl_->ncclCommSuspend(comm, gpu::Nccl::kSuspendMemory);
-  EXPECT_EQ(result, nccl_->version >= gpu::kNcclSuspend ? ncclSuccess : ncclInvalidUsage);
+  EXPECT_EQ(result, gpu::nccl::kSuspend.In(nccl_->version) ? ncclSuccess : ncclInvalidUsage);
   if (result == ncclSuccess) {
     uint64_t suspended = 0;
     NCCL(ncclCommMemStats, comm, gpu::Nccl::kIsSuspended, &suspended);

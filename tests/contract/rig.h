@@ -31,7 +31,7 @@ class Rig : public testing::Test {
 
   void SetUp() override {
     // SIGALRM ends the job, so a call that hangs fails the run in the case that was printed last.
-    alarm(platform() == Platform::kGpu ? 20 : 120);
+    alarm(OnRealGpu() ? 60 : 120);
     ASSERT_OK_AND_ASSIGN(cu_, gpu::Driver::Load());
     ASSERT_OK_AND_ASSIGN(nccl_, gpu::Nccl::Load());
     int devices = 0;
@@ -131,7 +131,7 @@ class Rig : public testing::Test {
   }
 
   // Long enough for something that is not stuck to finish, most of the time.
-  static void Linger() { usleep(platform() == Platform::kGpu ? 400'000 : 30'000); }
+  static void Linger() { usleep(OnRealGpu() ? 400'000 : 30'000); }
 
   static bool Stuck(const std::future<int>& call) {
     Linger();

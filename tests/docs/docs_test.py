@@ -22,7 +22,7 @@ VARIABLES = {
     "tracker": "cohort.torch.Tracker",
     "cohort_leaks": "cohort.pytest_plugin.LeakCheck",
 }
-PRODUCT = ["gpu", "nvls", "pg", "scripts", "tools", "topology"]
+PRODUCT = ["base", "witness", "gpu", "nvls", "pg", "scripts", "tools", "topology"]
 
 
 def blocks(language):

@@ -7,6 +7,9 @@ pytest_test(
         "//examples:moe-trainer",
         "//examples:quickstart",
         "//examples:quickstart-c",
+        "//examples:survivor",
+        "//examples:transpose",
+        "//examples:weight-sync",
     ],
     simulator = True,
 )

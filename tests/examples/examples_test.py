@@ -1,4 +1,8 @@
+import os
 import re
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +76,52 @@ def test_quick_start(program, on, line):
     result = launch(on, 4, f"examples/{program}")
     assert result.returncode == 0, result.stderr
     assert len(re.findall(line, result.stdout)) == 3
+
+
+def test_the_transpose_moves_every_cell_over_rows_and_columns():
+    result = launch("host", 6, "examples/transpose")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == "on the mesh row:2,col:3, each rank ends with 4 x 6 x 12 cells\n"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a process on the simulator. All share one node and one store."""
+    started = []
+
+    def one(*command, **env):
+        env |= {"SIM_STATE": state, "LD_LIBRARY_PATH": str(Path("tests/sim").absolute())}
+        env = {**os.environ, **env, "COHORT_STORE": f"file://{tmp_path}"}
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
+        return started[-1]
+
+    with tempfile.TemporaryDirectory(prefix="cohort-sim.", dir="/dev/shm") as state:
+        yield one
+        for process in started:
+            process.kill()
+            process.wait()
+
+
+def test_the_trainer_survives_a_kill_and_ends_with_the_same_weight(start):
+    job = {"WORLD_SIZE": "5", "COHORT_JOB_ID": "job"}
+    ranks = [start("examples/survivor", RANK=str(rank), **job) for rank in range(5)]
+    assert any(line.startswith("step 20") for line in ranks[0].stdout)
+    ranks.pop(0).kill()
+    for process in ranks:
+        output = process.communicate(timeout=60)[0]
+        assert process.returncode == 0
+        assert "rank 4 has the place of rank 0" in output
+        assert output.endswith("done: weight 5050\n")
+
+
+def test_weights_reach_an_engine_that_restarts(start):
+    trainers = [start("examples/weight-sync", "trainer", str(rank)) for rank in range(2)]
+    first = start("examples/weight-sync", "engine")
+    assert first.stdout.readline().startswith("serving version")
+    first.kill()
+    second = start("examples/weight-sync", "engine")
+    assert second.communicate(timeout=60)[0].endswith("serving version 10\n")
+    outputs = [process.communicate(timeout=60)[0] for process in trainers]
+    assert [process.returncode for process in (*trainers, second)] == [0, 0, 0]
+    assert "the engine is gone" in outputs[0]

@@ -5,8 +5,8 @@ mpi_binary(
     srcs = ["staging_test.cc"],
     deps = [
         "//gpu:staging",
-        "//nvls:witness",
         "//tests/sim:control",
+        "//witness",
     ],
 )
 

@@ -5,9 +5,9 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "nvls/witness.h"
 #include "tests/sim/control.h"
 #include "tests/support/mpi_main.h"
+#include "witness/witness.h"
 
 namespace cohort::gpu {
 namespace {
@@ -18,8 +18,8 @@ using Bytes = std::vector<char>;
 constexpr size_t kPart = 256 << 10;
 constexpr int kParts = 4;
 
-absl::Time Later() { return absl::Now() + absl::Seconds(30); }
-absl::Time Soon() { return absl::Now() + absl::Milliseconds(20); }
+internal::Instant Later() { return internal::Now() + absl::Seconds(30); }
+internal::Instant Soon() { return internal::Now() + absl::Milliseconds(20); }
 
 class Staging : public testing::Test {
  protected:
@@ -41,7 +41,7 @@ class Staging : public testing::Test {
   const Driver& driver() const { return device_->driver(); }
   std::byte* Part(int part) const { return memory_.get() + part * kPart; }
   int64_t PinnedBytes() const {
-    return witness_->Take()[nvls::Resource::kPinnedBytes].value_or(-1);
+    return witness_->Take()[witness::Resource::kPinnedBytes].value_or(-1);
   }
 
   // Keeps the stream from running what is queued from now on, like a long kernel.
@@ -86,7 +86,7 @@ class Staging : public testing::Test {
   std::optional<ScopedContext> current_;
   Stream stream_;
   DeviceMemory memory_;
-  std::optional<nvls::Witness> witness_;
+  std::optional<witness::Witness> witness_;
 
  private:
   std::mutex mutex_;

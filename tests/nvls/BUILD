@@ -1,28 +1,15 @@
 load("//tests:defs.bzl", "mpi_binary", "mpi_test")
 
+package(default_visibility = ["//tests/switch:__pkg__"])
+
 cc_test(
-    name = "witness_test",
+    name = "descriptor_channel_test",
     size = "small",
-    srcs = [
-        "growth_test.cc",
-        "witness_test.cc",
-    ],
-    data = [":libodd_driver.so"],
+    srcs = ["descriptor_channel_test.cc"],
     deps = [
-        "//nvls:driver_tap",
-        "//nvls:growth",
-        "//nvls:mailbox",
-        "//nvls:witness",
+        "//nvls:descriptor_channel",
         "//tests/support:main",
     ],
-)
-
-cc_binary(
-    name = "libodd_driver.so",
-    testonly = True,
-    srcs = ["odd_driver.cc"],
-    linkopts = ["-Wl,-soname,libcuda.so.1"],
-    linkshared = True,
 )
 
 mpi_binary(
@@ -32,12 +19,13 @@ mpi_binary(
         "//gpu:library",
         "//gpu:nccl",
         "//nvls:capability",
-        "//nvls:driver_tap",
+        "//nvls:descriptor_channel",
         "//nvls:holdings",
-        "//nvls:mailbox",
         "//nvls:symmetric",
-        "//nvls:witness",
         "//tests/sim:control",
+        "//tests/support:pool",
+        "//witness",
+        "//witness:driver_tap",
     ],
 )
 
@@ -64,4 +52,13 @@ mpi_test(
     filter = "-Simulated*",
     on = "gpu",
     ranks = 3,
+)
+
+mpi_test(
+    name = "multicast_switch_test",
+    binary = ":multicast",
+    filter = "-Simulated*",
+    on = "switch",
+    ranks = 3,
+    switch_flags = "--gate",
 )

@@ -1,5 +1,5 @@
 // Symmetric memory, the probe and the witness, against a driver. Suites whose names begin with
-// "Simulated" need the simulator's faults; the rest run on a GPU too.
+// "Simulated" need the simulator's faults; the rest run on a GPU and on the switch too.
 
 #include <cupti_callbacks.h>
 #include <mpi.h>
@@ -14,17 +14,25 @@
 #include "gpu/library.h"
 #include "gpu/nccl.h"
 #include "nvls/capability.h"
-#include "nvls/driver_tally.h"
+#include "nvls/descriptor_channel.h"
 #include "nvls/holdings.h"
-#include "nvls/mailbox.h"
 #include "nvls/symmetric.h"
-#include "nvls/witness.h"
 #include "tests/sim/control.h"
 #include "tests/support/mpi_main.h"
+#include "tests/support/pool.h"
+#include "witness/driver_tally.h"
+#include "witness/witness.h"
 
 namespace cohort::nvls {
 namespace {
 
+using witness::DriverCounts;
+using witness::kResources;
+using witness::Resource;
+using witness::Snapshot;
+using witness::Witness;
+
+namespace pool = test::pool;
 namespace sim = test::sim;
 using test::Fails;
 using test::Rank;
@@ -43,7 +51,7 @@ class MpiPeers : public Peers {
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
-  absl::Time deadline() const override { return absl::Now() + absl::Seconds(30); }
+  internal::Instant deadline() const override { return internal::Now() + absl::Seconds(30); }
   absl::Status Run(std::function<absl::Status()> step) override { return step(); }
 
   absl::StatusOr<std::vector<std::string>> Exchange(absl::StatusOr<std::string> mine) override {
@@ -77,7 +85,7 @@ class MpiPeers : public Peers {
 class DistantPeers : public MpiPeers {
   absl::StatusOr<std::vector<std::string>> Exchange(absl::StatusOr<std::string> mine) override {
     if (mine.ok() && rank() == size() - 1) {
-      absl::StrReplaceAll({{Mailbox::Reach(), "elsewhere"}}, &*mine);
+      absl::StrReplaceAll({{DescriptorChannel::Reach(), "elsewhere"}}, &*mine);
     }
     return MpiPeers::Exchange(std::move(mine));
   }
@@ -96,12 +104,13 @@ class OnDevice : public testing::Test {
   }
 
   void TearDown() override {
-    if (!sim::Loaded()) return;
-    sim::SetFaults("");
+    if (!pool::Present()) return;
+    pool::SetFaults("");
     test::Barrier();
-    EXPECT_EQ(sim::SlotsInUse(), 0);
+    EXPECT_EQ(pool::SlotsInUse(), 0);
+    EXPECT_EQ(pool::ObjectsAlive().value_or(0), 0);
+    pool::SetSlots(kSlotsOfASwitch);
     test::Barrier();
-    sim::SetSlots(kSlotsOfASwitch);
   }
 
   const gpu::Driver& driver() const { return device_->driver(); }
@@ -180,7 +189,16 @@ class OnDevice : public testing::Test {
 
 using Witnessing = OnDevice;
 using Symmetric = OnDevice;
-using Multicast = OnDevice;
+
+// For cases that change the pool, which only the simulator and the switch allow.
+class Slots : public OnDevice {
+ protected:
+  void SetUp() override {
+    if (!pool::Present()) GTEST_SKIP() << "needs the simulator or the switch";
+    OnDevice::SetUp();
+  }
+};
+
 using SimulatedSymmetric = OnDevice;
 using SimulatedProbe = OnDevice;
 
@@ -290,9 +308,11 @@ TEST_F(Symmetric, BadRequestsAreRefusedOnAll) {
   for (const size_t bytes : {size_t{0}, SIZE_MAX}) {
     EXPECT_TRUE(Fails(SymmetricMemory(device_).Allocate(world_, bytes, false), {"a size of"}));
   }
-  ASSERT_OK_AND_ASSIGN(const auto first, gpu::Device::Open(0));
-  EXPECT_TRUE(Fails(SymmetricMemory(first).Allocate(world_, kBytes, true),
-                    {MulticastSupport(*first).ok() ? "share one" : "no multicast support"}));
+  if (test::platform() != test::Platform::kSwitch) {  // There, any ordinal is a rank's own GPU.
+    ASSERT_OK_AND_ASSIGN(const auto first, gpu::Device::Open(0));
+    EXPECT_TRUE(Fails(SymmetricMemory(first).Allocate(world_, kBytes, true),
+                      {MulticastSupport(*first).ok() ? "share one" : "no multicast support"}));
+  }
   EXPECT_EQ(Held(), "");
 }
 
@@ -312,19 +332,26 @@ TEST_F(Symmetric, MembersOnOtherHostsShareOverTheFabricOrAreRefused) {
   EXPECT_EQ(Held(), "");
 }
 
-// The test for NVSwitch hardware.
-TEST_F(Multicast, BindingsAreMadeAndFreed) {
-  absl::Status support = NvlsSupport(*device_, gpu::NcclEnvironment::Read());
-  if (support.ok() && devices_ < Size()) support = absl::UnavailableError("ranks share a GPU");
-  support = world_.Exchange(support.ok() ? absl::StatusOr<std::string>("") : support).status();
-  if (!support.ok()) GTEST_SKIP() << "no multicast binding was checked: " << support.message();
+// The tests for NVSwitch hardware.
+class Multicast : public OnDevice {
+ protected:
+  void SetUp() override {
+    ASSERT_NO_FATAL_FAILURE(OnDevice::SetUp());
+    absl::Status support = NvlsSupport(*device_, gpu::NcclEnvironment::Read());
+    if (support.ok() && devices_ < Size()) support = absl::UnavailableError("ranks share a GPU");
+    support = world_.Exchange(support.ok() ? absl::StatusOr<std::string>("") : support).status();
+    if (!support.ok()) GTEST_SKIP() << "no multicast binding was checked: " << support.message();
+  }
+};
 
+TEST_F(Multicast, NcclsBindingsAreMadeAndFreed) {
   WarmUpNccl();
   CycleNccl([&](ncclComm_t) { EXPECT_GT(Count(Resource::kMulticastBindings), 0); });
   EXPECT_EQ(Held(), "");
+}
 
+TEST_F(Multicast, BindingsAreMadeAndFreed) {
   // More than a switch has slots: had they only seemed to be freed, this would run out.
-  const int64_t earlier = Count(Resource::kBindingsMade);
   const int cycles = kSlotsOfASwitch + 8;
   for (int cycle = 0; cycle < cycles; ++cycle) {
     SymmetricMemory memory(device_);
@@ -336,7 +363,7 @@ TEST_F(Multicast, BindingsAreMadeAndFreed) {
     ExpectToReadOneAnother(memory);
   }
   EXPECT_EQ(Held(), "");
-  EXPECT_EQ(Count(Resource::kBindingsFreed), earlier + cycles);
+  EXPECT_EQ(Count(Resource::kBindingsFreed), cycles);
 }
 
 // Each fault that can strike the driver calls of `action`, but for those that only set the scene.
@@ -401,20 +428,22 @@ TEST_F(SimulatedSymmetric, ReleaseCarriesOnPastAnError) {
   EXPECT_EQ(Held(), "");
 }
 
-TEST_F(SimulatedSymmetric, BindFailuresAreToldTruthfully) {
+TEST_F(Slots, BindFailuresAreToldTruthfully) {
   const auto allocate = [&](const std::string& faults) {
-    sim::SetFaults(Rank() == 1 ? faults : "");
+    pool::SetFaults(Rank() == 1 ? faults : "");
     return SymmetricMemory(device_).Allocate(world_, kBytes, true);
   };
   const std::string bind = "call=cuMulticastBindMem,action=error:";
   EXPECT_TRUE(Fails(allocate(bind + "802"), {"UNAVAILABLE", "fabric is not ready"}));
   EXPECT_TRUE(Fails(allocate(bind + "401"), {"UNAVAILABLE", "Fabric Manager"}));
-  EXPECT_TRUE(Fails(allocate(bind + "2;call=cuMemGetInfo,action=error:999"), {"cannot be told"}));
-  EXPECT_TRUE(Fails(allocate("call=cuMemCreate,action=error:2"), {"memory is really short"}));
+  if (test::platform() == test::Platform::kSimulator) {
+    EXPECT_TRUE(Fails(allocate(bind + "2;call=cuMemGetInfo,action=error:999"), {"cannot be told"}));
+    EXPECT_TRUE(Fails(allocate("call=cuMemCreate,action=error:2"), {"memory is really short"}));
+  }
   test::Barrier();
-  sim::SetSlots(1);
+  pool::SetSlots(1);
   SymmetricMemory holder(device_);
-  sim::SetFaults("");
+  pool::SetFaults("");
   ASSERT_OK(holder.Allocate(world_, kBytes, true));
   EXPECT_TRUE(Fails(allocate(""), {"RESOURCE_EXHAUSTED", "multicast slots are exhausted"}));
   EXPECT_OK(holder.Release());
@@ -446,18 +475,18 @@ TEST_F(SimulatedSymmetric, AStepThatOutlivesItsOwnerCleansUpAfterItself) {
   EXPECT_EQ(Held(), "");
 }
 
-TEST_F(SimulatedProbe, FindsTheFreeSlots) {
+TEST_F(Slots, TheProbeFindsTheFreeOnes) {
   SymmetricMemory holder(device_);
   ASSERT_OK(holder.Allocate(world_, kBytes, true));
   if (Rank() == 0) {
-    sim::SetSlots(6);
+    pool::SetSlots(6);
     const Probe enough = ProbeSlots(device_, 5);
     EXPECT_EQ(enough.slots, 5);
     EXPECT_EQ(enough.failure, BindFailure::kNone);
     const Probe too_many = ProbeSlots(device_, 100);
     EXPECT_EQ(too_many.slots, 5);
     EXPECT_EQ(too_many.failure, BindFailure::kSlotsExhausted);
-    EXPECT_EQ(sim::SlotsInUse(), 1);
+    EXPECT_EQ(pool::SlotsInUse(), 1);
   }
   test::Barrier();
 }

@@ -150,7 +150,7 @@ TEST_F(Simulated, WarmUpCoversGroupsThatSomeMembersHaveUsedAndNoneBeyondTheLayou
 // These run on NCCL versions with and without its own suspend.
 class Sleep : public RegistryTest {
  protected:
-  bool native() const { return NcclVersion() >= gpu::kNcclSuspend; }
+  bool native() const { return gpu::nccl::kSuspend.In(NcclVersion()); }
 
   size_t FreeMemory() const {
     size_t free = 0;
@@ -160,7 +160,7 @@ class Sleep : public RegistryTest {
   }
 };
 
-TEST_F(Sleep, F15_MemoryFallsOnEachSuspendAndDoesNotCreep) {
+TEST_F(Sleep, MemoryFallsOnEachSuspendAndDoesNotCreep) {
   START(8);
   ASSERT_OK(registry_->Initialize({.tp = 2, .pp = 2}));
   const std::vector<Group> groups = registry_->groups();
@@ -177,7 +177,7 @@ TEST_F(Sleep, F15_MemoryFallsOnEachSuspendAndDoesNotCreep) {
   }
 }
 
-TEST_F(Sleep, F16_EachCommunicatorIsSuspendedOnce) {
+TEST_F(Sleep, EachCommunicatorIsSuspendedOnce) {
   START(2, {.sharing = Sharing::kAll});
   ASSERT_OK(registry_->Initialize({.tp = 2, .ep = 2, .etp = 1}));
   const int64_t suspends = sim::Calls("ncclCommSuspend");
@@ -196,7 +196,7 @@ TEST_F(Sleep, F16_EachCommunicatorIsSuspendedOnce) {
   EXPECT_TRUE(AllSum());
 }
 
-TEST_F(Sleep, F17_TheReportTellsWhetherSlotsAreStillBound) {
+TEST_F(Sleep, TheReportTellsWhetherSlotsAreStillBound) {
   START(4);
   ASSERT_OK_AND_ASSIGN(const Group group, registry_->NewGroup({0, 1, 2, 3}));
   EXPECT_OK(LargeSum(group));

@@ -25,7 +25,7 @@ std::vector<std::string> KindsOf(const Report& report) {
   return kinds;
 }
 
-TEST_F(OnNccl, F8_AGraphIsFreedBeforeBothItsCommunicators) {
+TEST_F(OnNccl, AGraphIsFreedBeforeBothItsCommunicators) {
   START(4, {.sharing = Sharing::kAll});
   ASSERT_OK(registry_->Initialize(TwoByTwo()));
   const Group tp = Find(kTensor);
@@ -52,7 +52,7 @@ TEST_F(OnNccl, F8_AGraphIsFreedBeforeBothItsCommunicators) {
   EXPECT_TRUE(registry_->Release(graph).items.empty());
 }
 
-TEST_F(OnNccl, F8_AGraphCapturedBehindOurBackIsNamedInTime) {
+TEST_F(OnNccl, AGraphCapturedBehindOurBackIsNamedInTime) {
   START(2, {.sharing = Sharing::kAll, .deadline = kShortDeadline, .connect = true});
   for (const bool through_raw_handle : {false, true}) {
     ASSERT_OK(registry_->Initialize({.tp = 2}));
@@ -94,7 +94,7 @@ TEST_F(OnNccl, NothingThatWouldBreakACaptureHappensInsideOne) {
   EXPECT_CLEAN(registry_->Destroy());
 }
 
-TEST_F(Anywhere, F9_ACallbackRunsOnceWhileItsGroupStillWorks) {
+TEST_F(Anywhere, ACallbackRunsOnceWhileItsGroupStillWorks) {
   START(4, {.sharing = Sharing::kAll});
   const std::vector<int> pair = {Rank() & 2, Rank() | 1};
   const std::function<Report(const Group&, const Attachment&)> endings[] = {
@@ -336,7 +336,7 @@ TEST_F(SimulatedReplay, WithoutTheAgreementAMixHangs) {
 // These run on each NCCL version that differs in its slots.
 class Slots : public RegistryTest {
  protected:
-  bool can_deny() const { return NcclVersion() >= gpu::kNcclNoCache; }
+  bool can_deny() const { return gpu::nccl::kNoCache.In(NcclVersion()); }
 
   // The opt-in that NCCL 2.29.7 to 2.31 need.
   static Options With(NvlsOptions nvls) {
@@ -408,7 +408,7 @@ TEST_F(Slots, FourSlotsGiveALayoutWithoutNvlsOrARefusalInThoseWords) {
   EXPECT_CLEAN(registry_->Destroy());
 }
 
-TEST_F(Slots, F6_GroupsPastTheLimitLoseNvlsOrAreRefusedAndAReleaseMakesRoom) {
+TEST_F(Slots, GroupsPastTheLimitLoseNvlsOrAreRefusedAndAReleaseMakesRoom) {
   START(8, With({}));
   sim::SetSlots(6);
   const std::vector<int> all = Members::Range(0, 8).ToVector();
@@ -505,7 +505,7 @@ TEST_F(Soak, ThePoolIsBackAtItsBaselineAfterEachOf500Cycles) {
   for (int cycle = 0; cycle < 500; ++cycle) {
     ASSERT_OK(registry_->Initialize({.tp = 4}));
     if (cycle % 50 == 0) {
-      ASSERT_EQ(BindAll(), 14);
+      ASSERT_EQ(BindAll(), 8) << "credits for seven communicators, and data for the largest";
     }
     ASSERT_GT(sim::SlotsInUse(), 0);
     ASSERT_TRUE(Clean(registry_->Destroy()));

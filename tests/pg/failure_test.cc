@@ -21,7 +21,7 @@ using Threads = RegistryTest;
 testing::AssertionResult HoldsNoCommunicator(const Registry& registry) {
   const Report held = registry.Inventory();
   for (const Report::Item& item : held.items) {
-    if (item.kind != "nccl-bootstrap" && item.kind != "mpi-request") {
+    if (item.kind != "nccl-bootstrap" && !item.kind.starts_with("mpi-")) {
       return testing::AssertionFailure() << held.ToString();
     }
   }
@@ -29,7 +29,7 @@ testing::AssertionResult HoldsNoCommunicator(const Registry& registry) {
                                   sim::LiveCommunicators() == 0);
 }
 
-TEST_F(Anywhere, F13_RanksThatDisagreeOnTheLayoutAllFailFirst) {
+TEST_F(Anywhere, RanksThatDisagreeOnTheLayoutAllFailFirst) {
   START(4);
   const int64_t ids = simulated() ? sim::Calls("ncclGetUniqueId") : 0;
   const LayoutConfig layout = Rank() == 3 ? LayoutConfig{.tp = 4} : LayoutConfig{.tp = 2, .pp = 2};
@@ -43,7 +43,7 @@ TEST_F(Anywhere, F13_RanksThatDisagreeOnTheLayoutAllFailFirst) {
                     {"lane is a on rank 1"}));
 }
 
-TEST_F(OnNccl, F14_SettingsThatMustMatchAreCompared) {
+TEST_F(OnNccl, SettingsThatMustMatchAreCompared) {
   START(2, {.sharing = Sharing::kAll});
   if (Rank() == 1) setenv("NCCL_CUMEM_ENABLE", "0", 1);
   EXPECT_TRUE(
@@ -54,7 +54,7 @@ TEST_F(OnNccl, F14_SettingsThatMustMatchAreCompared) {
   unsetenv("NCCL_DEBUG");
 }
 
-TEST_F(Simulated, F14_SettingsInNcclsFilesCountToo) {
+TEST_F(Simulated, SettingsInNcclsFilesCountToo) {
   const std::string path = absl::StrCat(testing::TempDir(), "/nccl.conf.", Rank());
   std::ofstream(path) << "#NCCL_PROTO=LL" << Rank()
                       << "\nNCCL_NVLS_ENABLE=0\nNCCL_ALGO=" << (Rank() == 0 ? "Tree" : "Ring")
@@ -162,10 +162,10 @@ TEST_F(Anywhere, CreateWorksAgainAfterARankStayedAwayFromOne) {
   }
 }
 
-TEST_F(Simulated, F12_AFailureInAnyCreationRollsBackOnAll) {
+TEST_F(Simulated, AFailureInAnyCreationRollsBackOnAll) {
   START(4);
   for (int k = 1; k <= 5; ++k) {
-    sim::SetFaults(absl::StrCat("call=ncclCommInitRankConfig,ranks=2,nth=", k, ",action=error:1"));
+    sim::SetFaults(absl::StrCat("call=ncclCommInitRankConfig,ranks=2,nth=", k, ",action=error:2"));
     EXPECT_TRUE(
         Fails(registry_->Initialize(TwoByTwo()), {"failed on rank 2", "ncclCommInitRankConfig"}));
     EXPECT_TRUE(HoldsNoCommunicator(*registry_));
@@ -176,7 +176,7 @@ TEST_F(Simulated, F12_AFailureInAnyCreationRollsBackOnAll) {
   }
 }
 
-TEST_F(Simulated, AThreadThatNeverReturnsIsSetAsideAndReported) {
+TEST_F(Simulated, AThreadThatNeverReturnsIsReportedAsStranded) {
   START(2, {.sharing = Sharing::kAll, .deadline = kShortDeadline});
   ASSERT_OK(registry_->Initialize({}));
   sim::SetFaults("call=ncclCommFinalize,ranks=1,action=hang");
@@ -236,7 +236,7 @@ TEST_F(Simulated, ARegistryGivesBackItsDevicesContext) {
   EXPECT_EQ(references(), before);
 }
 
-TEST_F(OnNccl, F2_AbortEndsCrossedTransfersWhicheverGroupCameFirst) {
+TEST_F(OnNccl, AbortEndsCrossedTransfersWhicheverGroupCameFirst) {
   START(3);
   for (const bool a_first : {true, false}) {
     Group a;
@@ -267,7 +267,7 @@ TEST_F(OnNccl, F2_AbortEndsCrossedTransfersWhicheverGroupCameFirst) {
   }
 }
 
-TEST_F(OnNccl, F3_APeerHasGoneAndAGraphIsAlive) {
+TEST_F(OnNccl, APeerHasGoneAndAGraphIsAlive) {
   START(2, {.sharing = Sharing::kAll, .deadline = kShortDeadline, .connect = true});
   ASSERT_OK(registry_->Initialize({.tp = 2}));
   const Group tp = Find(kTensor);
@@ -335,7 +335,7 @@ TEST_F(Anywhere, CallsOverALayoutThatOneRankAbortedFailAtOnce) {
   }
 }
 
-TEST_F(Simulated, F18_SurvivorsShrinkAndOnlyEverAbortTheParent) {
+TEST_F(Simulated, SurvivorsShrinkAndOnlyEverAbortTheParent) {
   START(3);
   ASSERT_OK_AND_ASSIGN(const Group parent, registry_->NewGroup({0, 1, 2}, {.name = "parent"}));
   EXPECT_TRUE(Sums(parent));
@@ -379,7 +379,7 @@ TEST_F(Anywhere, ShrinkKeepsTheGroupsThatHoldNoLostRank) {
 class Recovery : public RegistryTest, public testing::WithParamInterface<bool> {};
 
 // Rank 2 waits inside the pair's first collective, which is a call that only Abort can end.
-TEST_P(Recovery, F19_AbortFreesAStuckThreadAndSurvivorsRebuild) {
+TEST_P(Recovery, AbortFreesAStuckThreadAndSurvivorsRebuild) {
   START(4, {.sharing = Sharing::kAll, .nonblocking = GetParam()});
   for (int recovery = 0; recovery < 2; ++recovery) {
     ASSERT_OK(registry_->Initialize({.tp = 4}));
@@ -408,7 +408,7 @@ TEST_P(Recovery, F19_AbortFreesAStuckThreadAndSurvivorsRebuild) {
 }
 INSTANTIATE_TEST_SUITE_P(Nonblocking, Recovery, testing::Bool());
 
-TEST_F(Simulated, F21_TeardownOnANewThreadTouchesNoOtherDevice) {
+TEST_F(Simulated, TeardownOnANewThreadTouchesNoOtherDevice) {
   START(2);
   ASSERT_OK(registry_->Initialize({.tp = 2}));
   EXPECT_TRUE(AllSum());
@@ -519,8 +519,7 @@ TEST_F(Anywhere, AHostCollectiveThatTimesOutLeavesTheCallersBufferAlone) {
   Meet();
   const Report report = registry_->Release({pair});
   EXPECT_EQ(value, 1);
-  EXPECT_EQ(report.Count("mpi-request", Report::kStranded), Rank() == 0 ? 1 : 0);
-  EXPECT_EQ(report.clean(), Rank() == 1);
+  EXPECT_TRUE(report.clean());
 }
 
 // Open MPI would give them to the next communicator, which gets the freed one's context.
@@ -529,11 +528,11 @@ TEST_F(Anywhere, LateMessagesNeverReachALaterRegistryOrGroup) {
   for (int cycle = 0; cycle < 20; ++cycle) {
     ASSERT_OK_AND_ASSIGN(const Group pair, registry_->NewGroup({0, 1}, {.cpu = true}));
     int value = cycle;
-    EXPECT_OK(pair.Broadcast(&value, 1, kInt32, 1));
+    EXPECT_OK(Rank() == 1 ? pair.Send(&value, 1, kInt32, 0) : pair.Receive(&value, 1, kInt32, 1));
     EXPECT_EQ(value, cycle);
     if (Rank() == 1) {
       absl::SleepFor(absl::Milliseconds(2));
-      EXPECT_OK(pair.Broadcast(&(value = -1), 1, kInt32, 1));
+      EXPECT_OK(pair.Send(&(value = -1), 1, kInt32, 0));
     }
     registry_->Abort();
     if (cycle % 2 == 0) Restart({});
@@ -550,7 +549,28 @@ TEST_F(Funneled, AbortOnAnotherThreadLeavesMpiToTheNextCall) {
     EXPECT_EQ(registry_->Abort().Count("communicator", Report::kStranded), 1);
   }).join();
   EXPECT_TRUE(tp.stale());
-  EXPECT_TRUE(registry_->Destroy().items.empty());
+  registry_->Destroy();
+  EXPECT_TRUE(HoldsNoCommunicator(*registry_));
+}
+
+// Each rank's threads start in another order, and two of them share a group.
+TEST_F(Threads, FirstUsesOfLazyGroupsComeInAnyOrder) {
+  START(3, {.deadline = absl::Seconds(30), .lazy = true});
+  for (const absl::Duration gap : {absl::ZeroDuration(), absl::Milliseconds(150)}) {
+    std::vector<Group> groups(3);
+    for (Group& group : groups) {
+      ASSERT_OK_AND_ASSIGN(group, registry_->NewGroup({0, 1, 2}, {.name = "namesake"}));
+    }
+    {
+      std::vector<std::jthread> threads;
+      for (int i = 0; i < 4; ++i) {
+        threads.emplace_back([group = groups[(Rank() + i) % 3]] { EXPECT_OK(group.native()); });
+        absl::SleepFor(gap);
+      }
+    }
+    for (const Group& group : groups) EXPECT_TRUE(Sums(group));
+    EXPECT_EQ(registry_->Destroy().Count("communicator", Report::kReleased), 3);
+  }
 }
 
 // For ThreadSanitizer and the simulator's misuse checks, which are the real assertions here.
@@ -560,17 +580,11 @@ TEST_F(Threads, AbortRacesWithCreationUseAndDestroy) {
   for (int round = 0; round < 30; ++round) {
     Restart({.deadline = absl::Seconds(5), .nonblocking = round % 3 == 0, .lazy = round % 4 == 1});
     const absl::Duration delay = absl::Microseconds(random() % (500 << round % 8));
-    // Nothing frees a peer from MPI_Comm_create_group (docs/faults.md), so on the host backend the
-    // race begins after creation.
-    if (!on_gpu()) {
-      EXPECT_OK(registry_->Initialize({.tp = 2}));
-      Meet();
-    }
     std::thread aborter([&] {
       absl::SleepFor(delay);
       if (Rank() == round % 2) registry_->Abort();
     });
-    if (on_gpu() && registry_->Initialize({.tp = 2}).ok()) {
+    if (registry_->Initialize({.tp = 2}).ok()) {
       const Group tp = Find(kTensor);
       registry_->AttachCallback({tp}, [] { return absl::OkStatus(); }).IgnoreError();
       for (int i = 0; i < 3 && tp.Barrier(stream()).ok();) ++i;

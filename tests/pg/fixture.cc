@@ -36,7 +36,7 @@ void RegistryTest::Restart(Options options) {
 bool RegistryTest::Start(int ranks, Options options) {
   MPI_Comm_split(MPI_COMM_WORLD, Rank() < ranks ? 0 : MPI_UNDEFINED, Rank(), &comm_);
   if (comm_ == MPI_COMM_NULL) return false;
-  if (platform() == Platform::kGpu) {
+  if (OnRealGpu()) {
     // Open for good, and beforehand: making a context takes a real GPU longer than a short
     // deadline.
     [[maybe_unused]] static const auto* const opened = new auto(gpu::Device::Open(0));
@@ -128,7 +128,7 @@ testing::AssertionResult RegistryTest::AllSum() const {
 }
 
 absl::Status RegistryTest::LargeSum(const Group& group) const {
-  return group.AllReduce(in(), out(), 1 << 17, kInt64, kMax, stream());
+  return group.AllReduce(in(), out(), kBufferBytes / 8, kInt64, kMax, stream());
 }
 
 RegistryTest::Captured RegistryTest::Capture(const std::function<void()>& body) const {

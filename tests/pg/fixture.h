@@ -77,7 +77,7 @@ class RegistryTest : public testing::Test {
   // All-reduces one bit for each rank, so that any wrong member shows.
   testing::AssertionResult Sums(const Group& group) const;
   testing::AssertionResult AllSum() const;
-  // Queues an all-reduce that is large enough for NCCL to bind NVLS's data buffer.
+  // Queues an all-reduce that is large enough for 8 members to bind NVLS's data buffer.
   absl::Status LargeSum(const Group& group) const;
 
   struct Captured {

@@ -1,11 +1,10 @@
-// Watches MPI's communicators and groups through its profiling interface. A leak checker cannot:
-// MPI keeps a table of them.
 #include <bit>
 #include <map>
 #include <mutex>
 
 #include "absl/base/no_destructor.h"
 #include "tests/pg/fixture.h"
+#include "tests/pg/mpi_objects.h"
 
 namespace cohort::test {
 namespace {
@@ -73,14 +72,30 @@ TEST_F(Anywhere, GivesBackEveryMpiObject) {
 
 }  // namespace
 
+int LiveMpiObjects() { return MpiObjects::Get().count(); }
+void ForgetMpiObjects() { MpiObjects::Get().Forget(); }
+
 extern "C" {
+
+int MPI_Issend(const void* bytes, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
+               MPI_Request* request) {
+  if (mpi_send_to_delay > 0 && mpi_send_to_delay.fetch_sub(1) == 1) {
+    absl::SleepFor(absl::Milliseconds(500));
+  }
+  return PMPI_Issend(bytes, count, type, to, tag, comm, request);
+}
 
 int MPI_Comm_idup(MPI_Comm comm, MPI_Comm* made, MPI_Request* request) {
   return MpiObjects::Get().Made(PMPI_Comm_idup(comm, made, request), made);
 }
 
 int MPI_Comm_create_group(MPI_Comm comm, MPI_Group group, int tag, MPI_Comm* made) {
-  return MpiObjects::Get().Made(PMPI_Comm_create_group(comm, group, tag, made), made);
+  ++mpi_creations_running;
+  if (const int chosen = mpi_creation_tag; chosen != 0) tag = chosen;
+  while (mpi_creations_frozen) absl::SleepFor(absl::Milliseconds(1));
+  const int result = PMPI_Comm_create_group(comm, group, tag, made);
+  --mpi_creations_running;
+  return MpiObjects::Get().Made(result, made);
 }
 
 int MPI_Comm_group(MPI_Comm comm, MPI_Group* made) {

@@ -48,7 +48,7 @@ TEST_F(SimulatedOneCore, AThirdCreationWaitsButNotForEver) {
 TEST_F(SimulatedOneCore, AFailureLeavesNoIdUnused) {
   START(4);
   const int64_t before = sim::Calls("ncclCommInitRankConfig");
-  sim::SetFaults("call=ncclCommInitRankConfig,ranks=2,nth=1,action=error:1");
+  sim::SetFaults("call=ncclCommInitRankConfig,ranks=2,nth=1,action=error:2");
   EXPECT_TRUE(Fails(registry_->Initialize(TwoByTwo()), {"failed on rank 2"}));
   sim::SetFaults("");
   EXPECT_EQ(sim::Calls("ncclCommInitRankConfig") - before, 5);

@@ -83,7 +83,7 @@ TEST_F(Anywhere, GroupOptionsKeepGroupsApart) {
   EXPECT_CLEAN(registry_->Destroy());
 }
 
-TEST_F(Anywhere, F10_AHandleOfAnEarlierLifetimeIsStale) {
+TEST_F(Anywhere, AHandleOfAnEarlierLifetimeIsStale) {
   START(2, {.sharing = Sharing::kAll});
   ASSERT_OK(registry_->Initialize({.tp = 2}));
   const Group old = Find(kTensor);
@@ -282,7 +282,7 @@ TEST_F(Anywhere, EveryCollectiveMovesTheRightData) {
   EXPECT_GE(left, Read<int64_t>(in(), 1)[0]);
 }
 
-TEST_F(Large, F1_TeardownDoesNotDependOnTheOrderOfMaking) {
+TEST_F(Large, TeardownDoesNotDependOnTheOrderOfMaking) {
   START(8, {.sharing = Sharing::kAll});
   for (int position = 0; position < 3; ++position) {
     for (int step = 0; step < 3; ++step) {
@@ -301,7 +301,7 @@ TEST_F(Large, F1_TeardownDoesNotDependOnTheOrderOfMaking) {
   }
 }
 
-TEST_F(Anywhere, F5_InitializeStraightAfterDestroy) {
+TEST_F(Anywhere, InitializeStraightAfterDestroy) {
   START(4, {.sharing = Sharing::kAll});
   if (simulated()) sim::SetFaults("call=ncclCommDestroy,ranks=3,action=delay:20");
   for (int cycle = 0; cycle < 20; ++cycle) {
@@ -318,7 +318,7 @@ TEST_F(Anywhere, F5_InitializeStraightAfterDestroy) {
   }
 }
 
-TEST_F(Large, F7_AskingAgainInALaneSharesOneCommunicator) {
+TEST_F(Large, AskingAgainInALaneSharesOneCommunicator) {
   START(8);
   std::vector<Group> groups;
   for (int i = 0; i < 32; ++i) {
@@ -333,7 +333,7 @@ TEST_F(Large, F7_AskingAgainInALaneSharesOneCommunicator) {
   EXPECT_EQ(registry_->Release(groups).Count("communicator", Report::kReleased), 1);
 }
 
-TEST_F(Large, F11_WhatSomeRanksHoldDoesNotSplitACreation) {
+TEST_F(Large, WhatSomeRanksHoldDoesNotSplitACreation) {
   START(8);
   const std::vector<int> pair = {Rank() & ~1, Rank() | 1};
   const GroupSpec in_lane = {.name = "pair", .lane = "pairs"};
@@ -356,7 +356,7 @@ TEST_F(Large, F11_WhatSomeRanksHoldDoesNotSplitACreation) {
 
 class Scaling : public RegistryTest, public testing::WithParamInterface<int> {};
 
-TEST_P(Scaling, F22_CallsAndRoundsDoNotGrowWithTheWorld) {
+TEST_P(Scaling, CallsAndRoundsDoNotGrowWithTheWorld) {
   setenv("NCCL_HOSTID", absl::StrCat("node", Rank() / 8).c_str(), 1);
   START(GetParam());
   const int64_t inits = sim::Calls("ncclCommInitRankConfig");
@@ -377,7 +377,7 @@ TEST_P(Scaling, F22_CallsAndRoundsDoNotGrowWithTheWorld) {
 }
 INSTANTIATE_TEST_SUITE_P(Ranks, Scaling, testing::Values(8, 16, 32));
 
-TEST_F(Simulated, F4_EveryCreationIsMatchedByARelease) {
+TEST_F(Simulated, EveryCreationIsMatchedByARelease) {
   START(8);
   for (const LayoutConfig& layout : {LayoutConfig(), LayoutConfig{.tp = 2, .pp = 2}}) {
     const int64_t made = sim::Calls("ncclCommInitRankConfig");

@@ -5,15 +5,23 @@ import gc
 import itertools
 import json
 import os
+import pickle
+import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cohort.megatron
 import cohort.torch
 import collectives
+import differential
+import flight
 import pytest
 import stand_in
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor
 import torch.testing._internal.distributed.fake_pg  # Registers the backend "fake".
 import training
 from stand_in import destroy_model_parallel  # By name, before the adapter is switched on.
@@ -22,6 +30,7 @@ import cohort
 
 RANK, SIZE = int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"])
 WORLDS = itertools.count()
+os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"  # PyTorch 2.9 records nothing unasked.
 torch.set_num_threads(1)
 gc.freeze()  # Collecting after each cycle need not walk through all of PyTorch.
 
@@ -64,6 +73,153 @@ def test_collective(world, case):
     halves, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
     for group, asynchronous in itertools.product((world, halves), (False, True)):
         collectives.check(case, group, "cpu", asynchronous)
+
+
+@pytest.mark.parametrize("operation", differential.REDUCING + differential.MOVING)
+def test_every_type_reduction_and_stride_gives_what_gloo_and_arithmetic_give(world, operation):
+    ran, compared = differential.check(operation, world, "cpu", dist.new_group(backend="gloo"))
+    assert ran > compared > 0 or operation is differential.all_to_all  # Gloo has none.
+    differential.check(operation, dist.new_subgroups(1)[0], "cpu")
+
+
+def test_a_shard_may_lie_anywhere_in_its_whole(world):
+    whole = torch.full((SIZE,), float(RANK))
+    dist.all_gather_into_tensor(whole, whole[:1])
+    assert whole.tolist() == list(range(SIZE))
+    dist.reduce_scatter_tensor(whole[:1], whole)
+    assert whole[0] == RANK * SIZE
+
+
+def test_a_factor_does_not_copy_the_tensor(world):
+    tensor, factor = torch.ones(1 << 18), dist._make_nccl_premul_sum(torch.tensor([0.5]))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        dist.all_reduce(tensor, factor)
+        tensor.clone()
+    large = [it.name for it in profile.events() if it.self_cpu_memory_usage >= tensor.nbytes]
+    assert len(large) == 1 and tensor.eq(SIZE / 2).all()
+
+
+def test_the_profiler_sees_each_collective(world, tmp_path):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(torch.ones(5))
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    found = {it["name"]: it.get("args") for it in events}
+    assert found["cohort:all_reduce"]["Input Dims"] == [[5]]
+    told = found["record_param_comms"]
+    assert (told["Collective name"], told["In msg nelems"]) == ("allreduce", 5)
+    assert told["Group size"] == SIZE
+
+
+def analyzed(name):
+    """All ranks' flight records, as PyTorch's analyzer sees them."""
+    folder = Path(os.environ["TMPDIR"], name)
+    folder.mkdir(exist_ok=True)
+    (folder / f"trace_{RANK}").write_bytes(pickle.dumps(flight.dump()))
+    dist.barrier()
+    return flight.analyze(folder)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_pytorchs_analyzer_matches_every_collective(world):
+    halves, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    for case, group in itertools.product(collectives.CASES, (world, halves)):
+        # The analyzer expects a lone message on all of a group's members, under any backend.
+        if case is not collectives.send_and_receive or group is halves:
+            collectives.check(case, group, "cpu", asynchronous=False)
+    entries = flight.dump()["entries"]
+    assert {it["state"] for it in entries} == {"completed"}
+    matched, faulty = analyzed("sound")
+    assert not faulty
+    assert len({(it.group_id, it.collective_seq_id) for it in matched}) > 100
+
+
+def test_pytorchs_analyzer_finds_the_rank_whose_tensor_differs(world):
+    total()
+    dist.all_reduce(torch.ones(2, 3) if RANK == 2 else torch.ones(3, 2))
+    matched, (faulty,) = analyzed("differing")
+    assert len(matched) == 1 and list(faulty.mismatch_collectives) == [2]
+
+
+@pytest.mark.parametrize("size", [2000, 3])
+def test_the_flight_record_joins_pytorchs_own_in_its_format(size, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", str(size))
+    start()
+    gloo = dist.new_group(backend="gloo")
+    for group in (None, gloo) * 5:
+        total(group)
+    record = flight.dump()
+    entries = record["entries"]
+    names = [it["profiling_name"] for it in entries]
+    assert names == ["nccl:all_reduce", "gloo:all_reduce"] * min(size, 5)
+    numbers = [it["record_id"] for it in entries]
+    assert numbers == list(range(10 - len(entries), 10))
+    ours, theirs = entries[-2:]
+    assert ours.keys() == theirs.keys() and ours["pg_id"] != theirs["pg_id"]
+    for key in ("input_sizes", "output_dtypes", "thread_id", "thread_name", "collective_seq_id"):
+        assert ours[key] == theirs[key], key
+    assert ours["frames"][0] == theirs["frames"][0] and ours["timeout_ms"] == 60000
+    assert record["pg_config"]["0"] == {"name": "0", "desc": "default_pg", "ranks": "[0, 1, 2, 3]"}
+    assert "frames" not in flight.dump(includeStackTraces=False)["entries"][-2]
+    assert "entries" not in flight.dump(includeCollectives=False)
+
+    text = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())
+    assert text["pg_status"][str(ours["pg_id"])]["last_completed_collective"] == "5"
+    del ours["frames"]
+    assert text["entries"][-2] == json.loads(json.dumps({**ours, "time_discovered_started_ns": 0}))
+    cohort.torch.destroy().check()
+
+
+def test_the_flight_recorder_can_be_turned_off_and_names_a_bad_size(monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "many")
+    with pytest.raises(cohort.Error, match="TORCH_FR_BUFFER_SIZE is 'many'"):
+        start()
+    assert not cohort.registry.open_registries
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    start()
+    total()
+    assert not any(it["profiling_name"].startswith("nccl") for it in flight.dump()["entries"])
+    cohort.torch.destroy().check()
+
+
+def test_work_tells_its_result(world):
+    assert dist.all_reduce(torch.ones(1), async_op=True).get_future_result().wait() == 0
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_gradients_flow_through_an_all_gather_into_a_tensor(world):
+    from torch.distributed.nn.functional import _all_gather_base
+
+    mine = torch.ones(2, requires_grad=True)
+    _all_gather_base(torch.empty(2 * SIZE), mine, world).sum().backward()
+    assert mine.grad.tolist() == [SIZE] * 2
+
+
+def test_a_signal_handler_runs_during_a_collective(world):
+    meeting = world.get_group_store()
+    if RANK == 0:
+        previous = signal.signal(signal.SIGUSR1, lambda *_: meeting.set("handled", "yes"))
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+    while RANK != 0 and not meeting.check(["handled"]):
+        time.sleep(0.01)
+    assert total() == SIZE
+    if RANK == 0:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("backend", ["cohort", "gloo"])
+def test_dtensor_works_in_each_lifetime_of_a_group_and_on_any_thread(backend):
+    def doubled(mesh):
+        sharded = dist.tensor.distribute_tensor(torch.ones(4), mesh, [dist.tensor.Shard(0)])
+        return (sharded * 2).full_tensor().tolist()
+
+    start(backend)
+    with ThreadPoolExecutor(1) as other:  # Like autograd's, it outlives the groups.
+        for _ in range(3):
+            with cohort.torch.Tracker():
+                mesh = dist.DeviceMesh.from_group(dist.new_group(), "cpu")
+                assert doubled(mesh) == other.submit(doubled, mesh).result() == [2] * 4
+    dist.destroy_process_group()
 
 
 def test_a_ring_of_isend_and_irecv_does_not_deadlock(world):
@@ -195,6 +351,19 @@ def test_device_mesh_follows_the_layout(world):
         cohort.torch.device_mesh(layout, ("tp", "tp"))
 
 
+def test_device_mesh_of_a_mesh_has_its_axes(world):
+    options = {"col": cohort.GroupOptions(cta_policy="efficiency")}
+    layout = cohort.Layout(mesh={"row": 2, "col": -1}, group_options=options)
+    mesh = cohort.torch.device_mesh(layout)
+    assert (mesh.mesh_dim_names, mesh.mesh.tolist()) == (("row", "col"), [[0, 1], [2, 3]])
+    whole = torch.arange(16.0).reshape(4, 4)
+    shards = [dist.tensor.Shard(0), dist.tensor.Shard(1)]
+    assert dist.tensor.distribute_tensor(whole, mesh, shards).full_tensor().equal(whole)
+    assert cohort.torch.device_mesh(layout, ["row+col"]).mesh.tolist() == [0, 1, 2, 3]
+    with pytest.raises(cohort.Error, match="cta_policy is 7"):
+        dist.new_group(pg_options=cohort.GroupSpec(options=cohort.GroupOptions(cta_policy=7)))
+
+
 def test_megatron_gets_its_groups_in_their_lanes(world, adapter, cohort_leaks):
     stand_in.initialize_model_parallel()
     for kind, group in stand_in.groups.items():
@@ -255,7 +424,8 @@ def test_the_default_group_may_be_another_backends(adapter, mode):
     assert not cohort.registry.open_registries
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_megatron_can_change_the_timeouts(world, adapter):
     stand_in.initialize_model_parallel(gloo=False)
     tp, pp, other = stand_in.groups["tp"], stand_in.groups["pp"], dist.new_group()

@@ -1,9 +1,11 @@
 """One stage of gpu_check.sh, on one rank: gpu_check.py STAGE SECONDS RESULTS_FOLDER."""
 
 import contextlib
+import ctypes
 import datetime
 import faulthandler
 import gc
+import io
 import json
 import os
 import statistics
@@ -20,6 +22,7 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 import cohort.megatron  # noqa: E402
 import cohort.torch  # noqa: E402
 import collectives  # noqa: E402
+import differential  # noqa: E402
 import stand_in  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
@@ -101,10 +104,10 @@ def check_tensors_stay_alive():
 def check_capture():
     group = dist.new_group()
     tensor = torch.ones(8, device=DEVICE)
-    dist.all_reduce(tensor, group=group)
+    dist.all_reduce(tensor[:1], group=group)
     graph = torch.cuda.CUDAGraph()
     cohort.torch.registry().attach_callback([cohort.torch.group_of(group)], graph.reset, "graph")
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph):
         dist.all_reduce(tensor, group=group)
         dist.all_reduce(tensor, group=group, async_op=True).wait()
     tensor.fill_(1)
@@ -112,6 +115,98 @@ def check_capture():
     assert tensor.eq(SIZE * SIZE).all()
     report = cohort.torch.destroy_groups([group]).check()
     assert report.forced is None, report
+
+
+def check_dtensor_backward_in_each_lifetime():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    for _ in range(3):
+        with cohort.torch.Tracker():
+            mesh = dist.DeviceMesh.from_group(dist.new_group(), DEVICE)
+            x = distribute_tensor(
+                torch.ones(SIZE, device=DEVICE), mesh, [Shard(0)]
+            ).requires_grad_()
+            (x * 2).sum().full_tensor().backward()
+            assert x.grad.full_tensor().eq(2).all()
+
+
+def check_memory_pools():
+    """Memory that a pool gains after its registration is registered too."""
+    for kind in ("buffer", "window"):
+        group = dist.new_group()
+        backend = group._get_backend(torch.device(DEVICE))
+        pool = torch.cuda.MemPool(backend.mem_allocator)
+        backend.register_mem_pool(pool, symm=kind == "window")
+        with torch.cuda.use_mem_pool(pool):
+            tensor = torch.ones(1024, device=DEVICE)
+        dist.all_reduce(tensor, group=group)
+        assert tensor.eq(SIZE).all() and backend._comm_ptr()
+        assert cohort.torch.destroy_groups([group]).check().count(kind, "released") == 1
+
+
+def stage_differential(worlds):
+    worlds.start("cohort")
+    theirs, (alone, _) = dist.new_group(backend=REFERENCE, timeout=TIMEOUT), dist.new_subgroups(1)
+    for operation in differential.REDUCING + differential.MOVING:
+        with part(operation.__name__):
+            differential.check(operation, alone, DEVICE)
+            ran, compared = differential.check(operation, dist.group.WORLD, DEVICE, theirs)
+            say(f"{ran} cases, {compared} of them on the {REFERENCE} backend too")
+    cohort.torch.destroy().check()
+
+
+@contextlib.contextmanager
+def hurried_world(worlds):
+    """Gives a tensor of ones. Collectives are connected, and may take one second."""
+    worlds.start("cohort")
+    tensor = torch.ones(8, device=DEVICE)
+    dist.all_reduce(tensor)
+    tensor.fill_(1).sum().item()
+    worlds.meet()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+    try:
+        yield tensor
+    finally:
+        worlds.meet()
+        dist.distributed_c10d._abort_process_group()
+
+
+def read_after(tensor, collective, read):
+    """What was read, or the error that came first."""
+    try:
+        collective(tensor)
+        return read(tensor)
+    except dist.DistBackendError as error:
+        return error
+
+
+def stage_faults(worlds):
+    def unwaited(tensor):
+        results.append(dist.all_reduce(tensor, async_op=True).get_future_result())
+        torch.cuda.synchronize()
+
+    results = []
+    for name, collective, read in [
+        ("tolist", dist.all_reduce, torch.Tensor.tolist),
+        ("a checkpoint", dist.all_reduce, lambda it: torch.save(it, io.BytesIO())),
+        ("an asynchronous call", unwaited, torch.Tensor.tolist),
+    ]:
+        with part(f"a timeout raises before {name} ends"), hurried_world(worlds) as tensor:
+            if RANK == 0:
+                got = read_after(tensor, collective, read)
+                assert isinstance(got, dist.DistBackendError), got
+                assert [it.wait() for it in results] == [1] * len(results)  # WorkResult.TIMEOUT
+    for warned in (True, False):
+        with part(f"a late rank, warned: {warned}"), hurried_world(worlds) as tensor:
+            if not warned:  # The control. What it gives depends on NCCL's transport.
+                cohort.torch.registry()._notices.stop()
+            if RANK == 0:
+                read_after(tensor, dist.all_reduce, torch.Tensor.tolist)
+            worlds.meet()
+            if RANK != 0:
+                got = read_after(tensor, dist.all_reduce, torch.Tensor.tolist)
+                print(f"the late rank got {str(got)[:100]}", flush=True)
+                assert not warned or isinstance(got, dist.DistBackendError)
 
 
 def stage_collectives(worlds):
@@ -124,7 +219,13 @@ def stage_collectives(worlds):
                 got = collectives.check(case, dist.group.WORLD, DEVICE, asynchronous)
                 wanted, _ = case(collectives.Setting(theirs, DEVICE, asynchronous))
                 torch.testing.assert_close(got, wanted, rtol=0, atol=0)
-    for check in (check_stream_order, check_tensors_stay_alive, check_capture):
+    for check in (
+        check_stream_order,
+        check_tensors_stay_alive,
+        check_capture,
+        check_dtensor_backward_in_each_lifetime,
+        check_memory_pools,
+    ):
         with part(check.__name__.removeprefix("check_")):
             check()
     with part("teardown"):
@@ -137,25 +238,6 @@ def stage_lifecycle(worlds):
         mesh = dist.init_device_mesh(DEVICE, (SIZE, 1))
         collectives.check(collectives.broadcast, mesh.get_group(0), DEVICE, True)
         dist.destroy_process_group()
-    with part("a stuck collective times out"):
-        worlds.start("cohort")
-        group = dist.new_group(timeout=datetime.timedelta(seconds=1))
-        tensor = torch.ones(8, device=DEVICE)
-        dist.all_reduce(tensor, group=group)
-        torch.cuda.synchronize()
-        try:
-            if RANK != 0:
-                work = dist.all_reduce(tensor, group=group, async_op=True)
-                torch.cuda.synchronize()  # Returns once the watchdog has aborted.
-                try:
-                    work.wait()
-                except dist.DistBackendError as error:
-                    print(error, flush=True)
-                else:
-                    raise AssertionError("wait() passed off an aborted collective as done")
-        finally:
-            worlds.meet()
-            dist.distributed_c10d._abort_process_group()
     with part(f"Megatron's groups on Cohort under a {REFERENCE} default group"):
         worlds.start(REFERENCE)
         cohort.megatron.enable(parallel_state=stand_in)
@@ -246,7 +328,10 @@ def stage_cycles(worlds):
 
 
 def main():
-    if torch.cuda.device_count() < SIZE:  # Ranks can share a GPU if NCCL takes them for hosts.
+    # Ranks can share a GPU if NCCL takes them for hosts, or if cohort-switch shows each its own.
+    if torch.cuda.device_count() < SIZE and not hasattr(
+        ctypes.CDLL("libcuda.so.1"), "cohortSwitchReadPool"
+    ):
         os.environ.update(NCCL_HOSTID=f"host{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(RANK % torch.cuda.device_count())
     gc.freeze()  # Collecting after each cycle need not walk through all of PyTorch.

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # usage: gpu_check.sh WHEEL [STAGE...]
-# Compares the cohort backend with PyTorch's NCCL backend under torchrun, in under 150 s. It needs a
+# Compares the cohort backend with PyTorch's NCCL backend under torchrun, in under 240 s. It needs a
 # GPU, PyTorch, setuptools and g++, but no network, Bazel or MPI. The stages are collectives, cycles
-# (with its baseline), training and lifecycle; each runs whatever became of the others.
+# (with its baseline), training, lifecycle, differential and faults; each runs whatever became of the
+# others.
 set -uo pipefail
 [[ -f ${1:-} ]] || { echo "usage: gpu_check.sh WHEEL [STAGE...]" >&2 && exit 2; }
 wheel=$1 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 shift
 stages=("$@")
-(($#)) || stages=(collectives cycles training lifecycle)
-python=${PYTHON:-python3} budget=${GPU_CHECK_SECONDS:-145}
+(($#)) || stages=(collectives cycles training lifecycle differential faults)
+python=${PYTHON:-python3} budget=${GPU_CHECK_SECONDS:-235}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONDONTWRITEBYTECODE=1
@@ -53,6 +54,8 @@ for name in "${stages[@]}"; do
     cycles) stage cycles 4 50 ;;
     training) stage training 2 35 ;;
     lifecycle) stage lifecycle 2 25 ;;
+    differential) stage differential 2 60 ;;
+    faults) stage faults 2 40 ;;
     *) verdict "unknown stage $name" 2 ;;
   esac
 done

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cohort._torch_versions import check_version
 
 import cohort
 from cohort import _abi
@@ -33,11 +34,19 @@ print("libcohort.so" in maps, "libmpi" in maps, "torch" in sys.modules)"""
 
 def test_structs_match_the_header(tmp_path):
     lines = ["#include <cohort/c_api.h>"]
+    # Any other field is a pointer, whose class is 5.
+    scalars = {"b": "bool", "d": "double", "i": "int32_t", "q": "int64_t", "z": "size_t"}
+    scalars = {_abi.TYPES[letter]: c for letter, c in {**scalars, "s": "const char*"}.items()}
     for name, struct in _abi._CLASSES.items():
         claims = [f"sizeof(cohort_{name}) == {ctypes.sizeof(struct)}"]
         for field, kind in struct._fields_:
             claims.append(f"offsetof(cohort_{name}, {field}) == {getattr(struct, field).offset}")
-            claims.append(f"sizeof(((cohort_{name}*)0)->{field}) == {ctypes.sizeof(kind)}")
+            value = f"((cohort_{name}*)0)->{field}"
+            claims.append(
+                f"_Generic({value}, {scalars[kind]}: 1, default: 0)"
+                if kind in scalars
+                else f"__builtin_classify_type({value}) == 5"
+            )
         lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
     (tmp_path / "abi.c").write_text("\n".join(lines))
     compiler = os.environ.get("CC", "gcc")
@@ -67,6 +76,14 @@ def test_a_layout_takes_any_integers_and_sequences():
     layout = cohort.Layout(cp=np.int64(6), hierarchical_cp=np.array([2, 3]))
     assert layout.to_json() == '{"cp": 6, "hierarchical_cp": [2, 3]}'
     assert cohort.Layout(cp=6, hierarchical_cp=range(2, 4)).to_json() == layout.to_json()
+
+
+def test_a_pytorch_outside_the_range_is_told_the_range():
+    check_version("2.9.0a0+git1"), check_version("2.14.1")
+    with pytest.raises(ImportError, match="supports PyTorch 2.9 to 2.14, and this is 2.8.0"):
+        check_version("2.8.0")
+    with pytest.warns(RuntimeWarning, match="has not been tested on 2.15.0"):
+        check_version("2.15.0")
 
 
 def test_exiting_while_cohorts_thread_calls_into_python():

@@ -83,6 +83,68 @@ def test_cycles_stay_flat(registry, cohort_leaks):
     cohort_leaks.repeat(cycle, 12)
 
 
+def test_recycled_communicators_are_idle_and_no_leak(cohort_leaks):
+    with make(keep_idle=8) as made:
+
+        def cycle():
+            made.initialize(LAYOUT)
+            tp = made.find("tp")
+            tp.barrier()
+            report = made.recycle().check()
+            assert report.count("communicator", "idle") == report.count("communicator") == 5
+            assert tp.stale
+
+        cohort_leaks.repeat(cycle, 12)
+        assert made.destroy().check().count("communicator", "released") == 5
+
+
+def test_warm_cycles_leave_only_their_parents():
+    with make(warm=True) as made:
+        for _ in range(2):
+            made.initialize(LAYOUT)
+            made.find("tp").barrier()
+            assert made.destroy().check().count("communicator", "released") == 5
+            held = [item.name for item in made.inventory().items if item.kind == "communicator"]
+            assert all(name.startswith("parent:") for name in held) and bool(held) != ON_HOST
+
+
+def test_groups_in_the_callers_order_many_at_once_and_by_splitting(registry):
+    order = [3, 1, 2, 0]
+    assert registry.new_group(order).ranks == (0, 1, 2, 3)
+    ordered = registry.new_group(order, cohort.GroupSpec(keep_order=True))
+    assert (ordered.ranks, ordered.rank) == (tuple(order), order.index(RANK))
+    made = registry.new_groups([([0, 1], None), ([1, 2, 3], cohort.GroupSpec(name="rest"))])
+    assert [it and it.size for it in made] == [2 if RANK < 2 else None, 3 if RANK else None]
+    part = registry.split(ordered, RANK % 2 if RANK else None, key=-RANK)
+    assert (part and part.ranks) == [None, (3, 1), (2,), (3, 1)][RANK]
+    for group in filter(None, [ordered, *made, part]):
+        group.barrier()
+
+
+def test_a_block_can_have_a_deadline_of_its_own():
+    with make(deadline=3600) as made:
+        if RANK == 0:
+            with cohort.deadline(2), pytest.raises(cohort.DeadlineError):
+                made.roll_call()
+        meet("own deadline")
+        with pytest.raises(cohort.Error, match="not a number"), cohort.deadline(float("nan")):
+            pass
+
+
+def test_close_has_one_deadline_for_the_layout_and_the_default_group():
+    made = make()
+    default = made.default()
+    made.initialize(LAYOUT)
+    meet("closing")
+    if RANK == 0:
+        made.options = cohort.Options(deadline=2)
+        assert made.close().count("communicator", "released") == 0
+    else:
+        time.sleep(3.4)  # In time for a second deadline, if there were one.
+        assert made.release([default]).forced
+        made.close()
+
+
 def test_reports_are_plain_objects(registry):
     group = registry.new_group(range(SIZE), cohort.GroupSpec(name='all "é"'))
     released = []

@@ -14,6 +14,7 @@ filegroup(
         ":libcuda.so.1",
         ":libcupti.so.13",
         ":libnccl.so.2",
+        ":libnvidia-ml.so.1",
     ],
 )
 
@@ -68,6 +69,11 @@ cc_library(
             ["cupti.cc"],
         ),
         (
+            "nvml",
+            "libnvidia-ml.so.1",
+            ["nvml.cc"],
+        ),
+        (
             "nccl",
             "libnccl.so.2",
             [
@@ -116,7 +122,7 @@ mpi_binary(
         },
         filter = "Model.*",
         on = "sim",
-        ranks = 4,
+        ranks = 8,
     )
     for version in [
         "2.27.7",
@@ -148,6 +154,7 @@ sh_test(
         "//tests/support:runtime",
     ],
     env = {
+        "NCCL_ALGO": "NVLSTree",
         "NCCL_NVLS_ENABLE": "1",
         "SIM_GPUS": "2",
     },

@@ -100,15 +100,15 @@ ncclResult_t Channel::Wait(Lane lane, const std::function<bool()>& ready,
     // In this order, since a peer may do its part and then leave.
     const bool in_vain = lost && lost(probe);
     if (ready()) return ncclSuccess;
-    if (stopped()) return ncclInternalError;
+    if (StopsNow(lane)) return ncclInternalError;
     if (in_vain && lane == kHost) return ncclRemoteError;
-    if (in_vain) remote_error_ = true;
+    if (in_vain && on_network_) remote_error_ = true;
     probe = !SleepOn(header().bell, seen, kProbeMilliseconds);
   }
 }
 
 ncclResult_t Channel::Step(Lane lane, uint64_t tag, bool notice_loss) {
-  if (stopped()) return ncclInternalError;
+  if (StopsNow(lane)) return ncclInternalError;
   const uint64_t step = steps_[lane]++;
   const uint64_t everyone = (step + 1) * size_;
   member(rank_).tags[lane][step % 2] = tag;

@@ -60,11 +60,17 @@ class Channel {
   void Stop();
   void Resume() { --stops_; }
   bool stopped() const { return stops_ > 0; }
+  // While deaf, kernels do not notice a stop.
+  void SetDeaf(bool deaf) { deaf_ = deaf; }
+  bool StopsNow(Lane lane) const { return stopped() && !(lane == kKernel && deaf_); }
+  // A socket tells when its other end closes. Over NVLink alone, a kernel is never told.
+  void UseNetwork() { on_network_ = true; }
+  bool on_network() const { return on_network_; }
   bool remote_error() const { return remote_error_; }
 
   // Waits until `ready`, or fails when stopped. If `lost` says that it waits in vain, a host thread
-  // fails too, whereas a kernel reports a remote error and stays. `lost` gets `probe` as true now
-  // and then.
+  // fails too, whereas a kernel stays, and over a network reports a remote error. `lost` gets
+  // `probe` as true now and then.
   ncclResult_t Wait(Lane lane, const std::function<bool()>& ready,
                     const std::function<bool(bool probe)>& lost = nullptr);
 
@@ -75,6 +81,7 @@ class Channel {
 
   // A kernel fills its outbox before a step, and reads its peers' after it.
   char* Outbox() const { return Box(rank_, steps_[kKernel]); }
+  char* Posted() const { return Box(rank_, steps_[kKernel] - 1); }
   const char* Inbox(int peer) const { return Box(peer, steps_[kKernel] - 1); }
 
   Mailbox& mailbox(int from, int to) const;
@@ -95,6 +102,8 @@ class Channel {
   std::atomic<bool> joined_ = false;
   uint64_t steps_[2] = {};
   std::atomic<int> stops_ = 0;
+  std::atomic<bool> on_network_ = false;
+  std::atomic<bool> deaf_ = false;
   std::atomic<bool> remote_error_ = false;
 };
 

@@ -1,5 +1,6 @@
 // The collectives and transfers, and the kernels that move their data.
 #include <algorithm>
+#include <csignal>
 #include <cstring>
 #include <type_traits>
 
@@ -8,12 +9,33 @@
 namespace cohort::test::model {
 namespace {
 
-constexpr size_t kNvlsBytes = 1 << 20;  // From here an all-reduce is tuned to NVLS.
 constexpr size_t kOneStepBytes = 4096;  // Up to here each rank reduces everything itself.
 constexpr size_t kWidths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
 
 size_t Bytes(const Operation& operation) { return operation.count * kWidths[operation.type]; }
 bool IsTransfer(const Operation& operation) { return operation.kind >= Operation::kSend; }
+
+bool IsFloat(ncclDataType_t type) { return type >= ncclFloat16; }
+
+bool NvlsCanDo(const Operation& operation) {
+  return operation.kind == Operation::kAllReduce && Bytes(operation) > 0 && !operation.factor &&
+         operation.reduction != ncclProd && operation.reduction != ncclAvg &&
+         operation.type > ncclUint8 &&
+         (operation.reduction == ncclSum ||
+          (operation.type != ncclFloat32 && operation.type != ncclFloat64));
+}
+
+Range RangeOf(const void* buffer, const Operation& operation) {
+  return {reinterpret_cast<CUdeviceptr>(buffer), Bytes(operation)};
+}
+
+// Whether it runs on NCCL's kernels for symmetric windows.
+bool OnWindows(Communicator& self, const Operation& operation) {
+  return operation.kind == Operation::kAllReduce && operation.reduction == ncclSum &&
+         !operation.factor && IsFloat(operation.type) && operation.type != ncclFloat64 &&
+         self.nvls.InWindow(RangeOf(operation.in, operation)) &&
+         self.nvls.InWindow(RangeOf(operation.out, operation));
+}
 
 // Sums and products are formed in Wide, in which integers wrap. The sanitizers see the copies to
 // and from the caller's buffers, and would only slow this loop.
@@ -34,15 +56,23 @@ __attribute__((no_sanitize("address", "thread", "undefined"))) void ReduceAs(
   }
 }
 
+constexpr decltype(&ReduceAs<float, float>) kByType[] = {
+    ReduceAs<int8_t, uint64_t>,     ReduceAs<uint8_t, uint64_t>,    ReduceAs<int32_t, uint64_t>,
+    ReduceAs<uint32_t, uint64_t>,   ReduceAs<int64_t, uint64_t>,    ReduceAs<uint64_t, uint64_t>,
+    ReduceAs<__half, float>,        ReduceAs<float, float>,         ReduceAs<double, double>,
+    ReduceAs<__nv_bfloat16, float>, ReduceAs<__nv_fp8_e4m3, float>, ReduceAs<__nv_fp8_e5m2, float>};
+
+// Multiplies each element by the factor.
+void Scale(const Factor& factor, char* data, size_t bytes) {
+  const void* value = factor.on_device != nullptr ? factor.on_device : &factor.on_host;
+  for (char* element = data; element < data + bytes; element += kWidths[factor.type]) {
+    const char* both[] = {element, static_cast<const char*>(value)};
+    kByType[factor.type](ncclProd, both, 2, kWidths[factor.type], element);
+  }
+}
+
 // Reduces one stretch of all inboxes into the outbox, which nobody reads until the next step.
 void Reduce(const Communicator& self, const Operation& operation, size_t offset, size_t bytes) {
-  static constexpr decltype(&ReduceAs<float, float>) kByType[] = {
-      ReduceAs<int8_t, uint64_t>,     ReduceAs<uint8_t, uint64_t>,
-      ReduceAs<int32_t, uint64_t>,    ReduceAs<uint32_t, uint64_t>,
-      ReduceAs<int64_t, uint64_t>,    ReduceAs<uint64_t, uint64_t>,
-      ReduceAs<__half, float>,        ReduceAs<float, float>,
-      ReduceAs<double, double>,       ReduceAs<__nv_bfloat16, float>,
-      ReduceAs<__nv_fp8_e4m3, float>, ReduceAs<__nv_fp8_e5m2, float>};
   std::vector<const char*> inputs(self.size);
   for (int rank = 0; rank < self.size; ++rank) inputs[rank] = self.channel.Inbox(rank) + offset;
   kByType[operation.type](operation.reduction, inputs.data(), self.size, bytes,
@@ -55,9 +85,16 @@ ncclResult_t RunPart(Communicator& self, const Operation& operation, size_t done
   const size_t total = Bytes(operation);
   const uint64_t tag = Mix(Mix(total, operation.peer),
                            operation.kind << 16 | operation.type << 8 | operation.reduction);
-  const auto step = [&] { return channel.Step(Channel::kKernel, tag); };
+  // A kernel that is stopped while it waits runs on, and leaves junk for a local peer that is late.
+  const auto step = [&] {
+    if (channel.StopsNow(Channel::kKernel)) return ncclInternalError;
+    const ncclResult_t result = channel.Step(Channel::kKernel, tag);
+    if (result != ncclSuccess && !channel.on_network()) std::memset(channel.Posted(), 0, bytes);
+    return result;
+  };
   const auto post = [&](size_t at, size_t from) {
     std::memcpy(channel.Outbox() + at, static_cast<const char*>(operation.in) + from + done, bytes);
+    if (operation.factor) Scale(*operation.factor, channel.Outbox() + at, bytes);
   };
   const auto deliver = [&](size_t at, const char* from, size_t size) {
     if (operation.kind == Operation::kReduce && operation.peer != self.rank) return;
@@ -198,18 +235,23 @@ class Kernel {
     communicator_->changed.notify_all();
   }
 
-  ncclResult_t Connect() {
+  ncclResult_t Connect(float* microseconds) {
     Communicator& self = *communicator_;
     SIM_TRY(ConnectTransfers(self, Transfers(self, operations_)));
     for (const Operation& operation : operations_) {
       if (IsTransfer(operation)) continue;
       SIM_TRY(self.Connect());
-      const size_t bytes = Bytes(operation);
-      if (operation.kind != Operation::kAllReduce || bytes < kNvlsBytes) continue;
-      SIM_TRY(self.nvls.BindData());
-      SIM_TRY(self.nvls.BindBuffers({reinterpret_cast<CUdeviceptr>(operation.in), bytes},
-                                    {reinterpret_cast<CUdeviceptr>(operation.out), bytes},
-                                    captured_, registrations_));
+      const bool nvls =
+          NvlsCanDo(operation) && !OnWindows(self, operation) && self.nvls.Wins(Bytes(operation));
+      if (microseconds != nullptr) *microseconds = 10 + Bytes(operation) / (nvls ? 2e5F : 1e5F);
+      if (!nvls) continue;
+      bool bound = false;
+      SIM_TRY(self.nvls.BindBuffers(RangeOf(operation.in, operation),
+                                    RangeOf(operation.out, operation), captured_, registrations_,
+                                    bound));
+      if (!bound) SIM_TRY(self.nvls.BindData());
+      // After a hidden failure, NCCL divides the work among no channels.
+      if (microseconds == nullptr && !self.nvls.Wins(Bytes(operation))) std::raise(SIGFPE);
     }
     return ncclSuccess;
   }
@@ -234,7 +276,11 @@ class Kernel {
   ncclResult_t RunAll() {
     if (communicator_->channel.stopped()) return ncclInternalError;
     for (const Operation& operation : operations_) {
-      if (!IsTransfer(operation)) SIM_TRY(RunCollective(*communicator_, operation));
+      if (IsTransfer(operation)) continue;
+      communicator_->channel.SetDeaf(Version() < 22907 && OnWindows(*communicator_, operation));
+      const ncclResult_t result = RunCollective(*communicator_, operation);
+      communicator_->channel.SetDeaf(false);
+      SIM_TRY(result);
     }
     return RunTransfers(*communicator_, Transfers(*communicator_, operations_));
   }
@@ -257,8 +303,12 @@ ncclResult_t Check(const Visit& self, const Operation& operation) {
   return ncclSuccess;
 }
 
-ncclResult_t Enqueue(const char* symbol, ncclComm_t handle, const Operation& operation) {
+ncclResult_t Enqueue(const char* symbol, ncclComm_t handle, Operation operation) {
   const Visit self(symbol, handle);
+  if (!self.error() && self->factors.contains(operation.reduction) &&
+      self->factors[operation.reduction].type == operation.type) {
+    operation.factor = self->factors[std::exchange(operation.reduction, ncclSum)];
+  }
   StartGroup();
   const ncclResult_t error = Check(self, operation);
   return EndGroup(error ? error : Queue(*self, operation));
@@ -267,9 +317,10 @@ ncclResult_t Enqueue(const char* symbol, ncclComm_t handle, const Operation& ope
 }  // namespace
 
 ncclResult_t Prepare(const std::shared_ptr<Communicator>& communicator,
-                     const std::vector<Operation>& operations, Node& node) {
+                     const std::vector<Operation>& operations, Node& node, float* microseconds) {
   const auto kernel = std::make_shared<Kernel>(communicator, operations);
-  SIM_TRY(kernel->Connect());
+  SIM_TRY(kernel->Connect(microseconds));
+  if (microseconds != nullptr) return ncclSuccess;
   node = [kernel, self = communicator.get()]() -> Work {
     return [kernel, turn = self->kernels_fed++] { kernel->Run(turn); };
   };
@@ -277,6 +328,28 @@ ncclResult_t Prepare(const std::shared_ptr<Communicator>& communicator,
 }
 
 extern "C" {
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* reduction, void* value, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm) {
+  const Visit self(__func__, comm);
+  SIM_TRY(self.error());
+  const int number = self->factors.empty() ? ncclNumOps : self->factors.rbegin()->first + 1;
+  Factor& factor = self->factors[number] = {type};
+  if (residence == ncclScalarDevice) {
+    factor.on_device = value;
+  } else {
+    std::memcpy(&factor.on_host, value, kWidths[type]);
+  }
+  *reduction = static_cast<ncclRedOp_t>(number);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t reduction, ncclComm_t comm) {
+  const Visit self(__func__, comm);
+  SIM_TRY(self.error());
+  return self->factors.erase(reduction) > 0 ? ncclSuccess
+                                            : Warn(ncclInvalidArgument, "Unknown reduction.");
+}
 
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                            ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {

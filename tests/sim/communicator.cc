@@ -1,4 +1,5 @@
-// The life of a communicator: unique ids, init, shrink, suspend, finalize, destroy and abort.
+// The life of a communicator: unique ids, init, split, shrink, suspend, finalize, destroy and
+// abort.
 #include "tests/sim/communicator.h"
 
 #include <sys/eventfd.h>
@@ -95,6 +96,23 @@ ncclResult_t Meet(Communicator& self, const std::vector<uint64_t>& ids,
   return result;
 }
 
+// The first communicator that spans an NVLink fabric switches the whole process to fabric handles.
+std::atomic<bool> uses_fabric_handles = false;
+
+// Makes the ranks of one fabric count as one node's.
+ncclResult_t JoinFabric(Communicator& self, std::vector<uint64_t>& hosts) {
+  std::vector<uint64_t> cliques;
+  SIM_TRY(self.channel.Exchange(Hash("clique"), Clique(), cliques));
+  if (std::ranges::count(hosts, hosts[0]) == self.size || std::ranges::count(cliques, 0) > 0 ||
+      std::ranges::count(cliques, Clique()) == 1 || Parameter("NCCL_MNNVL_ENABLE", 2) == 0) {
+    return ncclSuccess;
+  }
+  hosts = cliques;
+  uses_fabric_handles = true;
+  self.nvls.SpanNodes();
+  return ncclSuccess;
+}
+
 ncclResult_t SetUpNvls(Communicator& self, bool shares_gpu) {
   const int enable = Parameter("NCCL_NVLS_ENABLE", 2);
   if (shares_gpu && enable == 1) return Warn(ncclInvalidUsage, "NVLS needs a GPU for each rank.");
@@ -108,7 +126,24 @@ ncclResult_t SetUpNvls(Communicator& self, bool shares_gpu) {
                                 possible ? self.config.nvls_host_mode | windows_off : 3, all));
   uint64_t off = 0;
   for (const uint64_t bits : all) off |= bits;
-  return self.nvls.SetUp(self.rank, self.local, (off & 1) == 0, (off & 2) == 0);
+  SIM_TRY(self.channel.Exchange(Hash("handle type"), uses_fabric_handles, all));
+  for (const int peer : self.local) {
+    if (off != 3 && all[peer] != all[self.rank]) return CheckCuda(CUDA_ERROR_INVALID_VALUE);
+  }
+  if (self.parent && self.parent->local.size() == self.local.size() && (off & 1) == 0) {
+    self.nvls.Borrow(self.parent->nvls);
+  }
+  return self.nvls.SetUp(self.rank, self.size, self.local, (off & 1) == 0, (off & 2) == 0);
+}
+
+ncclResult_t StartProxy(Communicator& self) {
+  self.proxy_descriptor = eventfd(0, EFD_CLOEXEC);
+  if (self.proxy_descriptor < 0) return Warn(ncclSystemError, "Too many open files.");
+  self.started = Clock::now();
+  self.proxy = std::thread([descriptor = self.proxy_descriptor] {
+    for (eventfd_t stop = 0; stop == 0;) eventfd_read(descriptor, &stop);
+  });
+  return ncclSuccess;
 }
 
 // An injected fault strikes once the ranks have met, as a failed allocation would.
@@ -125,22 +160,20 @@ ncclResult_t Initialize(Communicator& self, const std::vector<uint64_t>& ids, nc
   if (shares_gpu && (Version() < 23003 || Parameter("NCCL_MULTI_RANK_GPU_ENABLE", 0) == 0)) {
     return Warn(ncclInvalidUsage, "Duplicate GPU detected: two ranks are on one CUDA device.");
   }
+  SIM_TRY(JoinFabric(self, hosts));
+  self.on_net_plugin = UseNetPlugin();
   for (int peer = 0; peer < self.size; ++peer) {
     if (hosts[peer] == hosts[self.rank]) self.local.push_back(peer);
   }
+  if (std::ssize(self.local) < self.size) self.channel.UseNetwork();
 
   StartProfiler(self, std::set(hosts.begin(), hosts.end()).size());
-  self.proxy_descriptor = eventfd(0, EFD_CLOEXEC);
-  if (self.proxy_descriptor < 0) return Warn(ncclSystemError, "Too many open files.");
-  self.started = Clock::now();
-  self.proxy = std::thread([descriptor = self.proxy_descriptor] {
-    for (eventfd_t stop = 0; stop == 0;) eventfd_read(descriptor, &stop);
-  });
-  SIM_TRY(CheckCuda("init.cc", self.persistent.Allocate(self.device, kPersistentBytes)));
+  if (self.parent == nullptr) SIM_TRY(StartProxy(self));
+  SIM_TRY(CheckCuda(self.persistent.Allocate(self.device, kPersistentBytes)));
   SIM_TRY(SetUpNvls(self, shares_gpu));
   if (Parameter("NCCL_RUNTIME_CONNECT", 1) == 0 || Parameter("NCCL_CUMEM_ENABLE", 1) == 0) {
     SIM_TRY(self.Connect());
-    SIM_TRY(self.nvls.BindData());
+    SIM_TRY(self.nvls.BindDataInInit());
   }
   SIM_TRY(self.channel.Step(Channel::kHost, Hash("ready")));
   self.initialized = true;
@@ -153,7 +186,11 @@ ncclResult_t ReadConfig(const ncclConfig_t* given, Config& config) {
     for (const int count : {given->minCTAs, given->maxCTAs, given->nvlsCTAs}) {
       if (count != INT_MIN && count <= 0) return Warn(ncclInvalidArgument, "Invalid config CTAs.");
     }
+    if (Version() < 23100 && given->minCTAs > given->maxCTAs) {
+      return Warn(ncclInvalidArgument, "Invalid config min/max channels attribute value.");
+    }
     config = {.blocking = given->blocking != 0, .name = given->commName ? given->commName : ""};
+    config.split_share = given->splitShare == 1;
     if (Version() >= 23200 && given->size >= kNvlsHostModeOffset + sizeof(int)) {
       std::memcpy(&config.nvls_host_mode,
                   reinterpret_cast<const char*>(given) + kNvlsHostModeOffset, sizeof(int));
@@ -178,7 +215,7 @@ ncclResult_t InitRank(const char* symbol, ncclComm_t* handle, int size, int rank
   StartGroup();
   return EndGroup([&] {
     const CUdevice device = StartRuntime();
-    if (device < 0) return CheckCuda("init.cc", CUDA_ERROR_NO_DEVICE);
+    if (device < 0) return CheckCuda(CUDA_ERROR_NO_DEVICE);
     if (rank < 0 || rank >= size || id_count < 1 || id_count > size) {
       return Warn(ncclInvalidArgument, "Invalid rank or number of ids.");
     }
@@ -196,6 +233,21 @@ ncclResult_t InitRank(const char* symbol, ncclComm_t* handle, int size, int rank
 }
 
 // The child's handle appears only at the end. Until then the parent's abort reaches it.
+ncclResult_t Bear(Communicator& parent, const std::shared_ptr<Communicator>& child,
+                  ncclComm_t* handle, ncclResult_t fault) {
+  std::unique_lock lock(parent.mutex);
+  parent.child = child;
+  lock.unlock();
+  if (parent.aborted) child->Abort();
+  const ncclResult_t result = Initialize(*child, {}, fault);
+  lock.lock();
+  parent.child.reset();
+  lock.unlock();
+  if (!child->config.blocking) child->state = result;
+  Publish(child, handle);
+  return result;
+}
+
 ncclResult_t QueueShrink(const std::shared_ptr<Communicator>& parent, const int* excluded,
                          int count, ncclComm_t* handle, const ncclConfig_t* given) {
   Config config = parent->config;
@@ -206,24 +258,46 @@ ncclResult_t QueueShrink(const std::shared_ptr<Communicator>& parent, const int*
   const int before = std::lower_bound(excluded, excluded + count, parent->rank) - excluded;
   const auto child = std::make_shared<Communicator>(key, parent->rank - before,
                                                     parent->size - count, parent->device, config);
-  return Queue(parent, [=](ncclResult_t fault) {
-    std::unique_lock lock(parent->mutex);
-    parent->child = child;
-    lock.unlock();
-    if (parent->aborted) child->Abort();
-    const ncclResult_t result = Initialize(*child, {}, fault);
-    lock.lock();
-    parent->child.reset();
-    lock.unlock();
-    if (!config.blocking) child->state = result;
-    Publish(child, handle);
-    return result;
-  });
+  return Queue(parent, [=](ncclResult_t fault) { return Bear(*parent, child, handle, fault); });
+}
+
+ncclResult_t Split(const std::shared_ptr<Communicator>& parent, int color, int key,
+                   ncclComm_t* handle, const Config& config, ncclResult_t fault) {
+  std::vector<uint64_t> colors, keys;
+  SIM_TRY(parent->channel.Exchange(Hash("color"), color, colors));
+  SIM_TRY(parent->channel.Exchange(Hash("key"), key, keys));
+  const uint64_t id = Mix(Mix(parent->key, ++parent->splits), color);
+  if (color == NCCL_SPLIT_NOCOLOR) return fault;
+  int size = 0;
+  int rank = 0;
+  for (int peer = 0; peer < parent->size; ++peer) {
+    if (colors[peer] != colors[parent->rank]) continue;
+    ++size;
+    rank += std::pair(static_cast<int>(keys[peer]), peer) < std::pair(key, parent->rank);
+  }
+  const auto child = std::make_shared<Communicator>(id, rank, size, parent->device, config);
+  if (parent->config.split_share) {
+    child->parent = parent;
+    Family& family = parent->root().family;
+    const std::lock_guard lock(family.mutex);
+    std::erase_if(family.members, [](const auto& member) { return member.expired(); });
+    family.members.push_back(child);
+    ++family.running;
+    ++family.unfreed;
+  }
+  return Bear(*parent, child, handle, fault);
+}
+
+// Whether it was the last of its family to be counted down.
+bool IsLast(Communicator& self, int Family::* count) {
+  Family& family = self.root().family;
+  const std::lock_guard lock(family.mutex);
+  return --(family.*count) == 0;
 }
 
 // What Finalize does, and Destroy and Abort if it has not.
 ncclResult_t Quiesce(Communicator& self) {
-  if (self.stopped != Clock::time_point()) return ncclSuccess;
+  if (self.quiet) return ncclSuccess;
   self.WaitForKernels();
   {
     std::unique_lock lock(self.mutex);
@@ -236,8 +310,11 @@ ncclResult_t Quiesce(Communicator& self) {
           self.local, [&](int peer) { return self.channel.Announced(peer, Channel::kAtBarrier); });
     }));
   }
-  self.channel.Announce(Channel::kDisconnected);
-  self.stopped = Clock::now();
+  self.quiet = true;
+  if (self.parent != nullptr) self.channel.Announce(Channel::kDisconnected);
+  if (!IsLast(self, &Family::running)) return ncclSuccess;
+  self.root().channel.Announce(Channel::kDisconnected);
+  self.root().stopped = Clock::now();
   return ncclSuccess;
 }
 
@@ -293,6 +370,9 @@ ncclResult_t Submit(const char* symbol, ncclComm_t handle,
 
 ncclResult_t SetSuspended(const char* symbol, ncclComm_t handle, bool suspend) {
   return Submit(symbol, handle, [suspend](Communicator& self) {
+    if (self.parent || self.config.split_share) {
+      return Warn(ncclInvalidUsage, "Suspend is not supported with shared resources.");
+    }
     if (self.suspended == suspend) {
       return Warn(ncclInvalidUsage, suspend ? "Already suspended." : "Not suspended.");
     }
@@ -300,8 +380,8 @@ ncclResult_t SetSuspended(const char* symbol, ncclComm_t handle, bool suspend) {
     SIM_TRY(self.channel.Step(Channel::kHost, Hash("suspend") + suspend));
     const size_t size = self.suspendable.size;
     if (size != 0) {
-      SIM_TRY(CheckCuda("mem_manager.cc", suspend ? self.suspendable.Release()
-                                                  : self.suspendable.Allocate(self.device, size)));
+      SIM_TRY(CheckCuda(suspend ? self.suspendable.Release()
+                                : self.suspendable.Allocate(self.device, size)));
     }
     self.suspendable.size = size;
     self.suspended = suspend;
@@ -330,11 +410,18 @@ Communicator::Communicator(uint64_t id, int own_rank, int ranks, CUdevice own_de
       nvls(channel, own_device) {}
 
 void Communicator::Abort() {
-  if (!aborted.exchange(true)) channel.Stop();
+  if (aborted.exchange(true)) return;
+  channel.Stop();
   std::unique_lock lock(mutex);
-  const std::shared_ptr<Communicator> unborn = child.lock();
+  std::vector<std::weak_ptr<Communicator>> kin = {child, parent};
   lock.unlock();
-  if (unborn) unborn->Abort();
+  {
+    const std::lock_guard family_lock(family.mutex);
+    kin.insert(kin.end(), family.members.begin(), family.members.end());
+  }
+  for (const auto& each : kin) {
+    if (const std::shared_ptr<Communicator> one = each.lock()) one->Abort();
+  }
 }
 
 ncclResult_t Communicator::AsyncError() {
@@ -352,8 +439,10 @@ ncclResult_t Communicator::EnsureReady() {
 }
 
 ncclResult_t Communicator::AllocateBuffers() {
-  if (suspendable.handle != 0) return ncclSuccess;
-  return CheckCuda("transport.cc", suspendable.Allocate(device, kConnectionBytes));
+  Communicator& owner = root();
+  const std::lock_guard lock(owner.family.mutex);
+  if (owner.suspendable.handle != 0) return ncclSuccess;
+  return CheckCuda(owner.suspendable.Allocate(device, kConnectionBytes));
 }
 
 ncclResult_t Communicator::Connect() {
@@ -378,11 +467,15 @@ void Communicator::Reclaim() {
   if (background) background->Join();
   background = nullptr;
   Quiesce(*this);
-  JoinProxy(*this);
-  channel.Announce(Channel::kGone);
-  nvls.Free();
-  suspendable.Release();
+  const bool last = IsLast(*this, &Family::unfreed);
+  if (last) JoinProxy(root());
+  if (last || parent != nullptr) channel.Announce(Channel::kGone);
+  if (last && parent != nullptr) root().channel.Announce(Channel::kGone);
+  // Freeing stops at the first peer's buffer that a suspend has unmapped.
+  if (!suspended || !connected || local.size() == 1) nvls.Free();
+  if (last) root().suspendable.Release();
   persistent.Release();
+  if (on_net_plugin) DropNetPlugin();
   StopProfiler(*this);
   lock.lock();
   counted.reset();
@@ -439,6 +532,26 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int id_count,
                                       ncclUniqueId* ids, ncclConfig_t* config) {
   return InitRank(__func__, comm, ranks, rank, ids, id_count, config);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
+                           ncclConfig_t* given) {
+  const Visit self(__func__, comm);
+  StartGroup();
+  return EndGroup([&] {
+    SIM_TRY(self->EnsureReady());
+    Config config = self->config;
+    SIM_TRY(ReadConfig(given, config));
+    __atomic_store_n(child, nullptr, __ATOMIC_RELEASE);
+    if (self->splitting.exchange(true))
+      Misuse("two splits of \"" + self->config.name + "\" overlap");
+    return Queue(*self, [=, parent = *self, fault = self.error()](ncclResult_t group_fault) {
+      const ncclResult_t result =
+          Split(parent, color, key, child, config, fault ? fault : group_fault);
+      parent->splitting = false;
+      return result;
+    });
+  }());
 }
 
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
@@ -606,7 +719,9 @@ bool simInjectAsyncError(void* handle, const char* name, int error) {
 void simStopCommunicators() {
   const std::lock_guard lock(registry().mutex);
   for (const auto& [handle, communicator] : registry().communicators) {
+    communicator->channel.SetDeaf(false);
     communicator->Abort();
+    communicator->channel.Ring();
     communicator->channel.Announce(Channel::kDisconnected);
   }
 }

@@ -23,7 +23,13 @@ int64_t Parameter(const char* name, int64_t fallback);
 // Sets the text of ncclGetLastError.
 ncclResult_t Warn(ncclResult_t result, const std::string& text);
 std::string CudaErrorText(CUresult result);
-ncclResult_t CheckCuda(const char* file, CUresult result);
+ncclResult_t CheckCuda(CUresult result);
+// Whether NCCL_ALGO rules NVLS out, or leaves nothing else.
+bool NvlsIsExcluded();
+bool NvlsIsForced();
+// A communicator's hold on NCCL_NET_PLUGIN. Gives whether it runs on that network.
+bool UseNetPlugin();
+void DropNetPlugin();
 inline ncclResult_t Admit(const char* symbol) { return static_cast<ncclResult_t>(Enter(symbol)); }
 void StartProfiler(Communicator& self, int nodes);
 void StopProfiler(const Communicator& self);
@@ -34,9 +40,26 @@ struct Config {
   bool blocking = true;
   std::string name;
   int nvls_host_mode = 0;
+  bool split_share = false;
+};
+
+// A communicator and those that were split from it with splitShare. They have one abort flag, one
+// proxy and one set of connections, all of which are the root's and go with the last of them.
+struct Family {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Communicator>> members;
+  int running = 1;  // That have not been finalized.
+  int unfreed = 1;
 };
 
 class Background;
+
+// What ncclRedOpCreatePreMulSum was given.
+struct Factor {
+  ncclDataType_t type;
+  const void* on_device = nullptr;
+  uint64_t on_host = 0;
+};
 
 struct Communicator {
   enum Ending { kLive, kDestroy, kAbort };
@@ -51,6 +74,7 @@ struct Communicator {
   ncclResult_t Connect();
   ncclResult_t AllocateBuffers();
   void WaitForKernels();
+  Communicator& root() { return parent ? parent->root() : *this; }
   // Frees what a Destroy or Abort has queued.
   void Reclaim();
 
@@ -63,10 +87,16 @@ struct Communicator {
   Channel channel;
   Nvls nvls;
 
-  std::vector<int> local;  // The ranks on this node.
+  std::shared_ptr<Communicator> parent;  // If it shares with that.
+  Family family;                         // The root's counts.
+  int splits = 0;
+  std::atomic<bool> splitting = false;
+  std::vector<int> local;  // The ranks on this node, or in its NVLink fabric.
+  bool on_net_plugin = false;
   Buffer persistent;
   Buffer suspendable;
   std::map<uint64_t, int> shrinks;  // How many so far, by the ranks left out.
+  std::map<int, Factor> factors;    // By their ncclRedOp_t.
   void* profiler_context = nullptr;
   int proxy_descriptor = -1;
   std::thread proxy;
@@ -74,7 +104,7 @@ struct Communicator {
   std::optional<Counted> counted;
 
   std::atomic<bool> initialized = false, connected = false, suspended = false, finalized = false;
-  std::atomic<bool> aborted = false, freeing = false;
+  std::atomic<bool> aborted = false, quiet = false, freeing = false;
   std::atomic<Ending> ending = kLive;
   std::atomic<int> callers = 0;
   std::atomic<ncclResult_t> state = ncclSuccess;  // Of a nonblocking communicator's last call.
@@ -87,7 +117,7 @@ struct Communicator {
   uint64_t kernels_done = 0;
   int graphs = 0;
   std::shared_ptr<Background> background;
-  std::weak_ptr<Communicator> child;  // While a shrink makes it.
+  std::weak_ptr<Communicator> child;  // While a shrink or a split makes it.
 };
 
 // A thread's stay in a call on a communicator, which must not be freed meanwhile.
@@ -121,11 +151,13 @@ struct Operation {
   CUstream stream;
   int peer = 0;  // Or the root.
   ncclRedOp_t reduction = ncclSum;
+  std::optional<Factor> factor = {};
 };
 
-// Makes the connections that the operations need, and gives the kernel that runs them.
+// Makes the connections that the operations need, and gives the kernel that runs them. With
+// `microseconds`, it gives an estimate of the last one's time instead.
 ncclResult_t Prepare(const std::shared_ptr<Communicator>& communicator,
-                     const std::vector<Operation>& operations, Node& kernel);
+                     const std::vector<Operation>& operations, Node& kernel, float* microseconds);
 
 // group.cc
 
@@ -154,6 +186,7 @@ bool InGroup();
 ncclResult_t Queue(const std::shared_ptr<Communicator>& communicator, Job job);
 ncclResult_t Queue(const std::shared_ptr<Communicator>& communicator, const Operation& operation);
 void QueueReclaim(const std::shared_ptr<Communicator>& communicator);
-ncclResult_t EndGroup(ncclResult_t error);
+// With `microseconds`, a blocking group does all but launch.
+ncclResult_t EndGroup(ncclResult_t error, float* microseconds = nullptr);
 
 }  // namespace cohort::test::model

@@ -34,7 +34,8 @@ struct Devices {
 
   std::vector<int> gpus;
   const bool multicast = Setting("SIM_MULTICAST", 1) != 0;
-  const bool fabric = Setting("SIM_FABRIC", 0) != 0;
+  const int clique = Setting("SIM_CLIQUE", 0);
+  const bool fabric = Setting("SIM_FABRIC", 0) != 0 || clique != 0;
   std::recursive_mutex mutex;  // An injected library may call back into cuInit.
   Context contexts[kMaxGpus];
 };
@@ -87,6 +88,7 @@ bool IsDevice(CUdevice device) { return device >= 0 && device < std::ssize(devic
 int WorldGpuOf(CUdevice device) { return devices().gpus[device]; }
 bool HasMulticast() { return devices().multicast; }
 bool HasFabric() { return devices().fabric; }
+int Clique() { return devices().clique; }
 CUdevice CurrentDevice() { return current ? current - devices().contexts : -1; }
 
 CUdevice StartRuntime() {
@@ -170,6 +172,13 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   SIM_ADMIT(kInit);
   if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
   std::snprintf(name, length, "Simulated GPU");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char* text, int length, CUdevice device) {
+  SIM_ADMIT(kInit);
+  if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
+  std::snprintf(text, length, "0000:%02X:00.0", WorldGpuOf(device) % kMaxGpus + 1);
   return CUDA_SUCCESS;
 }
 

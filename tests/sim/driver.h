@@ -26,6 +26,7 @@ bool IsDevice(CUdevice device);
 int WorldGpuOf(CUdevice device);
 bool HasMulticast();
 bool HasFabric();
+int Clique();  // Of the NVLink fabric that joins this node to others; 0 if there is none.
 CUdevice CurrentDevice();  // -1 without a context.
 // What the CUDA runtime does inside NCCL: it retains the current context for good, and on a thread
 // with none it takes device 0. Gives -1 if there is no device.

@@ -36,7 +36,8 @@ void ForEach(size_t count, const std::function<void(size_t)>& body) {
   for (std::thread& thread : threads) thread.join();
 }
 
-ncclResult_t Run(const std::vector<Batch>& batches, ncclResult_t fault) {
+ncclResult_t Run(const std::vector<Batch>& batches, ncclResult_t fault,
+                 float* microseconds = nullptr) {
   std::atomic<ncclResult_t> error = fault;
   std::vector<Node> kernels(batches.size());
   ForEach(batches.size(), [&](size_t i) {
@@ -44,7 +45,7 @@ ncclResult_t Run(const std::vector<Batch>& batches, ncclResult_t fault) {
     ncclResult_t result = ncclSuccess;
     for (const Job& job : batch.jobs) result = job(result ? result : fault);
     if (!result && !fault && !batch.operations.empty()) {
-      result = Prepare(batch.communicator, batch.operations, kernels[i]);
+      result = Prepare(batch.communicator, batch.operations, kernels[i], microseconds);
     }
     ncclResult_t none = ncclSuccess;
     if (result == ncclSuccess || !error.compare_exchange_strong(none, result)) return;
@@ -59,7 +60,7 @@ ncclResult_t Run(const std::vector<Batch>& batches, ncclResult_t fault) {
       if (std::ranges::count(streams, operation.stream) == 0) streams.push_back(operation.stream);
     }
     if (!kernels[i]) continue;
-    SIM_TRY(CheckCuda("enqueue.cc", Launch(batches[i].communicator->device, streams, kernels[i])));
+    SIM_TRY(CheckCuda(Launch(batches[i].communicator->device, streams, kernels[i])));
   }
   return ncclSuccess;
 }
@@ -138,7 +139,7 @@ void QueueReclaim(const std::shared_ptr<Communicator>& communicator) {
   group->reclaims.push_back(communicator);
 }
 
-ncclResult_t EndGroup(ncclResult_t error) {
+ncclResult_t EndGroup(ncclResult_t error, float* microseconds) {
   if (group->error == ncclSuccess) group->error = error;
   if (--group->depth > 0) return error;
   const std::unique_ptr<Group> ended(std::exchange(group, nullptr));
@@ -151,7 +152,7 @@ ncclResult_t EndGroup(ncclResult_t error) {
   std::ranges::sort(batches, {}, [](const Batch& batch) { return batch.communicator->key; });
   ncclResult_t result = ncclInProgress;
   if (ended->error || !ended->reclaims.empty() || batches[0].communicator->config.blocking) {
-    result = Run(batches, ended->error);
+    result = Run(batches, ended->error, microseconds);
   } else {
     RunInBackground(batches);
   }
@@ -176,6 +177,13 @@ ncclResult_t ncclGroupEnd() {
   const ncclResult_t fault = Admit(__func__);
   if (!InGroup()) return Warn(ncclInvalidUsage, "ncclGroupEnd: not in a group call.");
   return EndGroup(fault);
+}
+
+// As in NCCL, the work is launched after all if the group is an inner one, or is nonblocking.
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* info) {
+  const ncclResult_t fault = Admit(__func__);
+  if (!InGroup()) return Warn(ncclInvalidUsage, "ncclGroupEnd: not in a group call.");
+  return EndGroup(fault, &info->estimatedTime);
 }
 
 }  // extern "C"

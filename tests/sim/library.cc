@@ -13,6 +13,8 @@ struct Library {
   std::mutex mutex;
   std::map<std::string, int64_t, std::less<>> parameters;
   std::string last_error;
+  int net_plugin_users = 0;
+  bool net_plugin_forgotten = false;
 };
 
 std::string Environment(const char* name) {
@@ -106,10 +108,38 @@ std::string CudaErrorText(CUresult result) {
   return std::to_string(result) + " '" + (text ? text : "unknown error") + "'";
 }
 
-ncclResult_t CheckCuda(const char* file, CUresult result) {
+// Like NCCL's, the text names no file.
+ncclResult_t CheckCuda(CUresult result) {
   if (result == CUDA_SUCCESS) return ncclSuccess;
-  return Warn(ncclUnhandledCudaError,
-              std::string(file) + ": Cuda failure " + CudaErrorText(result));
+  return Warn(ncclUnhandledCudaError, "Cuda failure " + CudaErrorText(result));
+}
+
+bool NvlsIsExcluded() {
+  const std::string names = Environment("NCCL_ALGO");
+  return !names.empty() && names.starts_with('^') == (names.find("NVLS") != names.npos);
+}
+
+bool NvlsIsForced() {
+  const std::string names = Environment("NCCL_ALGO");
+  return names.starts_with("NVLS") && names.find("Ring") == names.npos;
+}
+
+bool UseNetPlugin() {
+  const std::string name = Environment("NCCL_NET_PLUGIN");
+  if (name.empty() || name == "none") return false;
+  Library& library = Immortal<Library>();
+  const std::lock_guard lock(library.mutex);
+  Enter(library.net_plugin_forgotten ? "useBuiltInNet" : "useNetPlugin");
+  library.net_plugin_users += library.net_plugin_forgotten ? 0 : 1;
+  return !library.net_plugin_forgotten;
+}
+
+void DropNetPlugin() {
+  const bool forgets =
+      Version() >= 22803 && Version() < 23003 && Parameter("NCCL_NET_PLUGIN_REF_COUNT", 0) == 0;
+  Library& library = Immortal<Library>();
+  const std::lock_guard lock(library.mutex);
+  library.net_plugin_forgotten = --library.net_plugin_users == 0 && forgets;
 }
 
 void StartProfiler(Communicator& self, int nodes) {

@@ -271,6 +271,31 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr address) {
+  SIM_ADMIT(kContext);
+  const std::lock_guard lock(space().mutex);
+  const Region* region = Containing(space().regions, address);
+  if (region == nullptr) return CUDA_ERROR_NOT_FOUND;
+  *base = region->range.address;
+  *size = region->range.size;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  SIM_ADMIT(kInit);
+  const std::lock_guard lock(space().mutex);
+  const Region* region = Containing(space().regions, address);
+  if (region == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (attribute == CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES) {
+    *static_cast<int*>(value) = region->mapped ? region->mapped->object().handle_types : 0;
+  } else if (attribute == CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE) {
+    *static_cast<CUmemoryPool*>(value) = nullptr;
+  } else {
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   return SIM_TRACED(cuMemAlloc_v2, kContext, address,
                     size)([&] { return Allocate(Region::kDevice, size, *address); });

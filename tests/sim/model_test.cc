@@ -7,7 +7,7 @@
 namespace cohort::test {
 namespace {
 
-constexpr size_t kLarge = 1 << 18;  // Integers in an all-reduce that is tuned to NVLS.
+constexpr size_t kLarge = 1 << 19;  // Integers in an all-reduce that 8 ranks tune to NVLS.
 
 int Entries(const char* folder) {
   DIR* listing = opendir(folder);
@@ -56,8 +56,8 @@ class Model : public Rig {
     return buffer;
   }
 
-  void SumInPlace(ncclComm_t comm, void* buffer) {
-    NCCL(ncclAllReduce, buffer, buffer, kLarge, ncclInt32, ncclSum, comm, stream());
+  void SumInto(ncclComm_t comm, void* in, void* out) {
+    NCCL(ncclAllReduce, in, out, kLarge, ncclInt32, ncclSum, comm, stream());
   }
 
   int slots_before_ = 0;
@@ -81,7 +81,7 @@ TEST_F(OriginalBug, DroppedCommunicatorsRunOutOfSlotsAndNcclBlamesMemory) {
     CU(cuStreamSynchronize, stream());
   }
   EXPECT_EQ(cycle, kSlots / (kGroups * SlotsOfACommunicator()) + 1);
-  EXPECT_TRUE(Fails(nccl_->Check(result, "NCCL"), {"transport/nvls.cc", "out of memory"}));
+  EXPECT_TRUE(Fails(nccl_->Check(result, "NCCL"), {"NVLS", "out of memory"}));
   EXPECT_EQ(Slots(), kSlots);
   size_t free = 0, total = 0;
   CU(cuMemGetInfo, &free, &total);
@@ -134,28 +134,30 @@ TEST_F(Model, PairsUseMulticastOnlyFromTheirVersionOn) {
 
 TEST_F(Model, BuffersGraphsAndWindowsTakeSlots) {
   ncclComm_t comm = Init();
-  const int own = SlotsOfACommunicator(), each = version() >= 23200 ? 0 : 1;
-  void* buffer = Allocate();
-  void* registration = nullptr;
-  NCCL(ncclCommRegister, comm, buffer, kLarge * sizeof(int), &registration);
+  const int each = version() >= 23200 ? 0 : 1;
+  void* buffers[] = {Allocate(), Allocate()};
+  void* registrations[2] = {};
+  for (int i = 0; i < 2; ++i) {
+    NCCL(ncclCommRegister, comm, buffers[i], kLarge * sizeof(int), &registrations[i]);
+  }
   EXPECT_EQ(Slots(), 1);
-  SumInPlace(comm, buffer);
+  SumInto(comm, buffers[0], buffers[1]);
   CU(cuStreamSynchronize, stream());
-  EXPECT_EQ(Slots(), own + each);
-  NCCL(ncclCommDeregister, comm, registration);
-  EXPECT_EQ(Slots(), own);
+  EXPECT_EQ(Slots(), 1 + 2 * each) << "bound buffers need no data buffer";
+  for (void* registration : registrations) NCCL(ncclCommDeregister, comm, registration);
+  EXPECT_EQ(Slots(), 1);
 
-  CUgraph graph = Capture([&] { SumInPlace(comm, buffer); });
-  EXPECT_EQ(Slots(), own + each);
+  CUgraph graph = Capture([&] { SumInto(comm, buffers[0], buffers[1]); });
+  EXPECT_EQ(Slots(), 1 + 2 * each);
   CU(cuGraphDestroy, graph);
-  EXPECT_EQ(Slots(), own);
+  EXPECT_EQ(Slots(), 1);
 
   ncclWindow_t window = nullptr;
-  NCCL(ncclCommWindowRegister, comm, buffer, kLarge, &window, NCCL_WIN_COLL_SYMMETRIC);
+  NCCL(ncclCommWindowRegister, comm, buffers[0], kLarge, &window, NCCL_WIN_COLL_SYMMETRIC);
   NCCL(ncclCommWindowDeregister, comm, window);
-  EXPECT_EQ(Slots(), own + 1);
+  EXPECT_EQ(Slots(), 2);
   NCCL(ncclCommDestroy, comm);
-  NCCL(ncclMemFree, buffer);
+  for (void* buffer : buffers) NCCL(ncclMemFree, buffer);
   EXPECT_EQ(Slots(), 0);
   EXPECT_EQ(Gained("allocations"), 0);
 }
@@ -184,8 +186,11 @@ TEST_F(Model, AFailedBindIsQuietOrLoudAndLeaksByVersion) {
   const bool quiet = version() < 22902;
   LeaveSlots(1);
   ncclComm_t comm = Init();
-  EXPECT_EQ(StartSum(comm, kLarge), quiet ? ncclSuccess : ncclUnhandledCudaError);
-  CU(cuStreamSynchronize, stream());
+  // A launch after a quiet failure would end the process.
+  ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+  NCCL(ncclGroupStart);
+  EXPECT_EQ(StartSum(comm, kLarge), ncclSuccess);
+  EXPECT_EQ(nccl_->ncclGroupSimulateEnd(&info), quiet ? ncclSuccess : ncclUnhandledCudaError);
   EXPECT_EQ(State(comm), ncclSuccess) << "a blocking communicator forgets failed calls";
   Barrier();
   NCCL(ncclCommAbort, comm);
@@ -199,11 +204,11 @@ TEST_F(Model, OneRankCanTurnNvlsOffWhereTheVersionAllows) {
   if (Last()) setenv("NCCL_NVLS_ENABLE", "0", 1);
   ncclComm_t comm = Init();
   unsetenv("NCCL_NVLS_ENABLE");
-  EXPECT_EQ(Slots(), version() >= gpu::kNcclNoCache ? 0 : 1);
+  EXPECT_EQ(Slots(), gpu::nccl::kNoCache.In(version()) ? 0 : 1);
   NCCL(ncclCommDestroy, comm);
 
   comm = Init({.nvls_host_mode = Last() ? gpu::NcclConfig::kNvlsOff : gpu::NcclConfig::kUnset});
-  EXPECT_EQ(Slots(), version() >= gpu::kNcclNvlsHostMode ? 0 : 1);
+  EXPECT_EQ(Slots(), gpu::nccl::kNvlsHostMode.In(version()) ? 0 : 1);
   NCCL(ncclCommDestroy, comm);
 }
 
@@ -246,7 +251,7 @@ TEST_F(Model, SuspendFreesMemoryButNoSlot) {
   size_t before = 0, after = 0, total = 0;
   uint64_t suspendable = 0;
   CU(cuMemGetInfo, &before, &total);
-  if (version() >= gpu::kNcclSuspend) {
+  if (gpu::nccl::kSuspend.In(version())) {
     NCCL(ncclCommMemStats, comm, gpu::Nccl::kSuspendableBytes, &suspendable);
     EXPECT_GT(suspendable, 0);
   }
@@ -255,6 +260,7 @@ TEST_F(Model, SuspendFreesMemoryButNoSlot) {
   EXPECT_EQ(after - before, suspendable);
   EXPECT_EQ(Slots(), SlotsOfACommunicator());
   NCCL(ncclCommDestroy, comm);
+  EXPECT_EQ(Slots(), suspendable > 0 ? SlotsOfACommunicator() : 0) << "unless it resumes first";
 }
 
 TEST_F(Model, TwoRanksOnOneGpuAreRefused) {
@@ -287,9 +293,10 @@ TEST_F(Model, FaultsStrikeTheNthCallOnTheNamedRanks) {
   const int64_t calls = sim::Calls("cuMemGetInfo");
   size_t free = 0, total = 0;
   for (int nth = 1; nth <= 3; ++nth) {
-    EXPECT_EQ(cu_->cuMemGetInfo(&free, &total), nth == 2 && Rank() % 2 == 1 ? 802 : 0);
+    EXPECT_EQ(cu_->cuMemGetInfo(&free, &total),
+              nth == 2 && Rank() < 4 && Rank() % 2 == 1 ? 802 : 0);
   }
-  EXPECT_EQ(sim::FaultsFired(), Rank() % 2);
+  EXPECT_EQ(sim::FaultsFired(), Rank() < 4 ? Rank() % 2 : 0);
   EXPECT_EQ(sim::Calls("cuMemGetInfo"), calls + 3);
 
   ncclComm_t comm = Init({.comm_name = "pp"});

@@ -10,6 +10,7 @@
 namespace cohort::test::model {
 namespace {
 
+constexpr size_t kPageBytes = 4096;
 constexpr size_t kCreditBytes = kGranularity;
 constexpr size_t kDataBytes = 16 * kGranularity;
 constexpr size_t kMergedBytes = size_t{1} << 40;
@@ -17,11 +18,9 @@ constexpr CUmemAllocationHandleType kByDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FIL
 
 bool Merged() { return Version() >= 23200; }
 
-ncclResult_t Check(CUresult result) { return CheckCuda("transport/nvls.cc", result); }
-
-ncclResult_t BindFailure(const char* file, size_t size, CUresult result) {
+ncclResult_t BindFailure(size_t size, CUresult result) {
   return Warn(ncclUnhandledCudaError,
-              std::string(file) + ": Failed to bind NVLink SHARP (NVLS) Multicast memory of size " +
+              "Failed to bind NVLink SHARP (NVLS) Multicast memory of size " +
                   std::to_string(size) + " : CUDA error " + CudaErrorText(result) + ".");
 }
 
@@ -69,14 +68,14 @@ struct Nvls::Registration {
   Registration(Nvls& owner, Range where) : nvls(owner), range(where) {}
   ~Registration() {
     const InsideNccl inside;
-    const CUmemGenericAllocationHandle group = own.handle ? own.handle : nvls.credits_.handle;
+    const CUmemGenericAllocationHandle group = own.handle ? own.handle : nvls.own_->credits.handle;
     if (bound.size != 0) cuMulticastUnbind(group, nvls.device_, bound.address, bound.size);
     nvls.Release(own);
   }
 
   Nvls& nvls;
   const Range range;
-  bool tried = false;
+  bool unsupported = false;
   Multicast own;
   Range bound;
   Counted counted{"registrations"};
@@ -88,9 +87,9 @@ ncclResult_t Nvls::Create(Multicast& group, size_t size) {
   if (rank_ == local_[0]) {
     const CUmulticastObjectProp properties = {static_cast<unsigned>(local_.size()), size,
                                               kByDescriptor, 0};
-    SIM_TRY(Check(cuMulticastCreate(&group.handle, &properties)));
+    SIM_TRY(CheckCuda(cuMulticastCreate(&group.handle, &properties)));
     int descriptor = -1;
-    SIM_TRY(Check(cuMemExportToShareableHandle(&descriptor, group.handle, kByDescriptor, 0)));
+    SIM_TRY(CheckCuda(cuMemExportToShareableHandle(&descriptor, group.handle, kByDescriptor, 0)));
     id = Hold::Import(descriptor)->id();
     close(descriptor);
   }
@@ -103,30 +102,30 @@ ncclResult_t Nvls::Create(Multicast& group, size_t size) {
     const CUresult result = cuMemImportFromShareableHandle(
         &group.handle, reinterpret_cast<void*>(descriptor), kByDescriptor);
     close(descriptor);
-    SIM_TRY(Check(result));
+    SIM_TRY(CheckCuda(result));
   }
-  SIM_TRY(Check(cuMulticastAddDevice(group.handle, device_)));
+  SIM_TRY(CheckCuda(cuMulticastAddDevice(group.handle, device_)));
   return channel_.Step(Channel::kHost, Hash("devices added"));
 }
 
 // Binds credits or data, with each version's way of failing.
 ncclResult_t Nvls::BindOwn(Multicast& group, size_t offset, size_t size) {
   Buffer memory;
-  SIM_TRY(Check(memory.Allocate(device_, size)));
+  SIM_TRY(CheckCuda(memory.Allocate(device_, size)));
   const CUresult result = cuMulticastBindMem(group.handle, offset, memory.handle, 0, size, 0);
   if (result == CUDA_SUCCESS) {
     group.slices.push_back({offset, memory});
-    return group.mapped ? ncclSuccess : Check(group.Map(device_, size));
+    return group.mapped ? ncclSuccess : CheckCuda(group.Map(device_, size));
   }
   memory.Release();
   transport_ = false;
-  if (Version() < 23100) group = {};  // The handle leaks.
+  if (Version() < 23100) group = {};    // The handle leaks.
+  own_->forgotten = Version() < 22902;  // So do the credits, if they are bound.
   if (Version() < 22902 && Parameter("NCCL_NVLS_ENABLE", 2) != 1) {
     multimem_ = false;
-    forgotten_ = true;  // So do the credits, if they are bound.
     return ncclSuccess;
   }
-  return BindFailure("transport/nvls.cc", size, result);
+  return BindFailure(size, result);
 }
 
 CUresult Nvls::Release(Multicast& group) const {
@@ -137,75 +136,132 @@ CUresult Nvls::Release(Multicast& group) const {
   return group.Release();
 }
 
-ncclResult_t Nvls::SetUp(int rank, std::vector<int> local, bool transport, bool multimem) {
+void Nvls::Borrow(const Nvls& parent) {
+  if (!parent.transport_) return;
+  own_ = parent.own_;
+  ++own_->users;
+}
+
+ncclResult_t Nvls::SetUp(int rank, int size, std::vector<int> local, bool transport,
+                         bool multimem) {
+  all_local_ = std::ssize(local) == size;
   rank_ = rank;
   local_ = std::move(local);
   transport_ = transport;
   multimem_ = multimem;
-  next_slice_ = kCreditBytes + kDataBytes;
-  if (!transport_) return ncclSuccess;
-  SIM_TRY(Create(credits_, Merged() ? kMergedBytes : kCreditBytes));
-  return BindOwn(credits_, 0, kCreditBytes);
+  if (!transport_ || in_use()) return ncclSuccess;
+  own_->next_slice = kCreditBytes + kDataBytes;
+  SIM_TRY(Create(own_->credits, Merged() ? kMergedBytes : kCreditBytes));
+  return BindOwn(own_->credits, 0, kCreditBytes);
 }
 
 size_t Nvls::bytes() const {
-  const size_t slices = credits_.slices.size() + data_.slices.size();
+  const size_t slices = own_->credits.slices.size() + own_->data.slices.size();
   return (slices > 0 ? kCreditBytes : 0) + (slices > 1 ? kDataBytes : 0);
 }
 
-ncclResult_t Nvls::BindData() {
-  if (!transport_ || data_bound_) return ncclSuccess;
-  data_bound_ = true;
-  if (Merged()) return BindOwn(credits_, kCreditBytes, kDataBytes);
-  SIM_TRY(Create(data_, kDataBytes));
-  return BindOwn(data_, 0, kDataBytes);
+// As real NCCL chooses on the emulated switch. Six and seven members are a guess.
+bool Nvls::Wins(size_t bytes) const {
+  if (!transport_ || NvlsIsExcluded()) return false;
+  const size_t from_mib = local_.size() < 8 ? 4 : 2;
+  return NvlsIsForced() || (local_.size() > 4 && bytes >= from_mib << 20);
 }
 
+// A rank whose credits failed unseen skips this. Its peers take its next barrier for theirs, and
+// then wait in the driver for its device, where no abort reaches them.
+ncclResult_t Nvls::BindDataInInit() {
+  std::vector<uint64_t> all;
+  SIM_TRY(channel_.Exchange(Hash("has credits"), transport_, all));
+  if (!transport_ || std::ranges::all_of(local_, [&](int peer) { return all[peer] != 0; })) {
+    return BindData();
+  }
+  const CUmulticastObjectProp properties = {static_cast<unsigned>(local_.size()), kDataBytes,
+                                            kByDescriptor, 0};
+  SIM_TRY(CheckCuda(cuMulticastCreate(&own_->data.handle, &properties)));
+  SIM_TRY(CheckCuda(cuMulticastAddDevice(own_->data.handle, device_)));
+  return BindOwn(own_->data, 0, kDataBytes);
+}
+
+ncclResult_t Nvls::BindData() {
+  if (!transport_ || own_->data_bound) return ncclSuccess;
+  own_->data_bound = true;
+  if (Merged()) return BindOwn(own_->credits, kCreditBytes, kDataBytes);
+  SIM_TRY(Create(own_->data, kDataBytes));
+  return BindOwn(own_->data, 0, kDataBytes);
+}
+
+// Of those that hold the range, the one that starts first.
 std::shared_ptr<Nvls::Registration> Nvls::Find(Range range, bool create) {
   const std::lock_guard lock(mutex_);
   std::erase_if(registrations_, [](const auto& registration) { return registration.expired(); });
+  std::shared_ptr<Registration> found;
   for (const auto& each : registrations_) {
-    std::shared_ptr<Registration> registration = each.lock();
-    if (registration && registration->range.Contains(range.address, range.size))
-      return registration;
+    std::shared_ptr<Registration> one = each.lock();
+    if (!one || !one->range.Contains(range.address, range.size)) continue;
+    if (!found || one->range.address < found->range.address) found = std::move(one);
   }
-  if (!create) return nullptr;
-  auto registration = std::make_shared<Registration>(*this, range);
-  registrations_.push_back(registration);
-  return registration;
+  if (found || !create) return found;
+  const CUdeviceptr begin = range.address / kPageBytes * kPageBytes;
+  const CUdeviceptr end = (range.address + range.size + kPageBytes - 1) / kPageBytes * kPageBytes;
+  found = std::make_shared<Registration>(*this, Range{begin, end - begin});
+  registrations_.push_back(found);
+  return found;
 }
 
-// A bind that fails on any rank makes all fall back quietly.
-ncclResult_t Nvls::BindRegistered(Registration& registration) {
-  if (std::exchange(registration.tried, true)) return ncclSuccess;
-  const Range whole = *MappingAt(registration.range.address);
+// A bind that fails on any rank makes all fall back quietly. Before 2.32, NCCL does not look
+// whether the registration is bound already, and loses the object that it had.
+ncclResult_t Nvls::BindRegistered(Range range, bool& bound) {
+  Registration& registration = *Find(range, /*create=*/false);
+  registration.unsupported = registration.range.address % kGranularity != 0;
   std::vector<uint64_t> all;
-  SIM_TRY(channel_.Exchange(Hash("buffer size"), whole.size, all));
-  const Range slice = {Merged() ? next_slice_ : 0, *std::ranges::min_element(all)};
-  next_slice_ += slice.size;
-  if (!Merged()) SIM_TRY(Create(registration.own, slice.size));
-  const CUmemGenericAllocationHandle group = Merged() ? credits_.handle : registration.own.handle;
-  const CUresult result = cuMulticastBindAddr(group, slice.address, whole.address, slice.size, 0);
-  if (result == CUDA_SUCCESS) registration.bound = slice;
-  SIM_TRY(channel_.Exchange(Hash("buffer bound"), result, all));
-  if (*std::ranges::max_element(all) == CUDA_SUCCESS) {
-    return Merged() ? ncclSuccess : Check(registration.own.Map(device_, slice.size));
+  SIM_TRY(channel_.Exchange(Hash("buffer size"),
+                            registration.unsupported ? 0 : RoundUp(registration.range.size), all));
+  const Range slice = {Merged() ? own_->next_slice : 0, *std::ranges::min_element(all)};
+  if (slice.size == 0) return ncclSuccess;
+  own_->next_slice += slice.size;
+  if (const Range old = Merged() ? std::exchange(registration.bound, {}) : Range(); old.size != 0) {
+    cuMulticastUnbind(own_->credits.handle, device_, old.address, old.size);
   }
-  registration.bound = {};
-  if (result == CUDA_SUCCESS) cuMulticastUnbind(group, device_, slice.address, slice.size);
-  return Check(Release(registration.own));
+  Multicast own;
+  if (!Merged()) SIM_TRY(Create(own, slice.size));
+  const CUmemGenericAllocationHandle group = Merged() ? own_->credits.handle : own.handle;
+  const CUresult result =
+      cuMulticastBindAddr(group, slice.address, registration.range.address, slice.size, 0);
+  SIM_TRY(channel_.Exchange(Hash("buffer bound"), result, all));
+  bound = *std::ranges::max_element(all) == CUDA_SUCCESS;
+  if (!bound) {
+    if (result == CUDA_SUCCESS) cuMulticastUnbind(group, device_, slice.address, slice.size);
+    return CheckCuda(Release(own));
+  }
+  registration.own = own;
+  registration.bound = slice;
+  return Merged() ? ncclSuccess : CheckCuda(registration.own.Map(device_, slice.size));
 }
 
 ncclResult_t Nvls::BindBuffers(Range in, Range out, bool capturing,
-                               std::vector<std::shared_ptr<Registration>>& used) {
-  if (!transport_ || !MappingAt(in.address) || !MappingAt(out.address)) return ncclSuccess;
-  const bool create = capturing && Parameter("NCCL_GRAPH_REGISTER", 1) != 0;
-  const std::shared_ptr<Registration> both[] = {Find(in, create), Find(out, create)};
-  if (!both[0] || !both[1]) return ncclSuccess;
-  for (const std::shared_ptr<Registration>& registration : both) {
-    SIM_TRY(BindRegistered(*registration));
-    if (capturing) used.push_back(registration);
-  }
+                               std::vector<std::shared_ptr<Registration>>& used, bool& bound) {
+  enum Vote { kInUnbound = 1, kOutUnbound = 2, kUnfit = 4 };
+  if (spans_nodes_) return ncclSuccess;
+  // A graph registers the whole allocation.
+  const bool for_graph = capturing && Parameter("NCCL_GRAPH_REGISTER", 1) != 0;
+  const auto find = [&](Range range) {
+    return Find(for_graph ? MappingAt(range.address).value_or(range) : range, for_graph);
+  };
+  const std::shared_ptr<Registration> source = find(in), target = find(out);
+  if (!source || !target) return ncclSuccess;
+  const bool unfit = source->unsupported || target->unsupported || !MappingAt(in.address) ||
+                     !MappingAt(out.address);
+  std::vector<uint64_t> all;
+  SIM_TRY(channel_.Exchange(Hash("buffers"),
+                            (source->bound.size == 0 ? kInUnbound : 0) |
+                                (target->bound.size == 0 ? kOutUnbound : 0) | (unfit ? kUnfit : 0),
+                            all));
+  uint64_t votes = 0;
+  for (const uint64_t vote : all) votes |= vote;
+  bound = (votes & kUnfit) == 0;
+  if (bound && (votes & kInUnbound)) SIM_TRY(BindRegistered(in, bound));
+  if (bound && (votes & kOutUnbound)) SIM_TRY(BindRegistered(out, bound));
+  if (bound && for_graph) used.insert(used.end(), {source, target});
   return ncclSuccess;
 }
 
@@ -222,29 +278,48 @@ void Nvls::Deregister(void* handle) {
   }
 }
 
+// A window is a registration too, and no more than that unless NVLink joins all ranks.
 ncclResult_t Nvls::RegisterWindow(Range range, bool symmetric, ncclWindow_t* window) {
-  const std::optional<Range> whole = MappingAt(range.address);
-  if (!whole || (range.address - whole->address) % NCCL_WIN_REQUIRED_ALIGNMENT != 0) {
-    return Warn(ncclInvalidArgument, "Window memory must come from cuMemCreate and be aligned.");
-  }
-  SIM_TRY(channel_.Step(Channel::kHost, Hash("window")));
-  const bool multicast = multimem_ && (symmetric || Version() < 22800);
-  if (multicast && for_windows_.handle == 0) SIM_TRY(Create(for_windows_, kMergedBytes));
+  std::shared_ptr<Registration> registration = Find(range, /*create=*/true);
   CUmemGenericAllocationHandle memory = 0;
-  SIM_TRY(Check(cuMemRetainAllocationHandle(&memory, reinterpret_cast<void*>(range.address))));
-  const Range bound = {next_window_, multicast ? whole->size : 0};
-  next_window_ += bound.size;
-  if (const CUresult result = multicast ? cuMulticastBindMem(for_windows_.handle, bound.address,
-                                                             memory, 0, bound.size, 0)
-                                        : CUDA_SUCCESS) {
-    cuMemRelease(memory);
-    return BindFailure("dev_runtime.cc", bound.size, result);
+  Range bound;
+  const bool mapped =
+      all_local_ && Parameter("NCCL_WIN_ENABLE", 1) != 0 && Parameter("NCCL_CUMEM_ENABLE", 1) != 0;
+  if (mapped) {
+    const std::optional<Range> whole = MappingAt(range.address);
+    if (!whole) return CheckCuda(CUDA_ERROR_INVALID_VALUE);
+    if ((range.address - whole->address) % NCCL_WIN_REQUIRED_ALIGNMENT != 0) {
+      return Warn(ncclInvalidArgument, "Window address must be suitably aligned.");
+    }
+    SIM_TRY(channel_.Step(Channel::kHost, Hash("window")));
+    const bool multicast = multimem_ && (symmetric || Version() < 22800);
+    if (multicast && for_windows_.handle == 0) SIM_TRY(Create(for_windows_, kMergedBytes));
+    SIM_TRY(
+        CheckCuda(cuMemRetainAllocationHandle(&memory, reinterpret_cast<void*>(range.address))));
+    bound = {next_window_, multicast ? whole->size : 0};
+    next_window_ += bound.size;
+    if (const CUresult result = multicast ? cuMulticastBindMem(for_windows_.handle, bound.address,
+                                                               memory, 0, bound.size, 0)
+                                          : CUDA_SUCCESS) {
+      cuMemRelease(memory);
+      return CheckCuda(result);
+    }
   }
   *window = NewHandle<ncclWindow_t>();
   const std::lock_guard lock(mutex_);
-  windows_[*window].memory = memory;
-  windows_[*window].bound = bound;
+  Window& made = windows_[*window];
+  made.memory = memory;
+  made.symmetric = mapped && symmetric ? range : Range();
+  made.bound = bound;
+  made.registration = std::move(registration);
   return ncclSuccess;
+}
+
+bool Nvls::InWindow(Range range) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(windows_, [&](const auto& window) {
+    return window.second.symmetric.Contains(range.address, range.size);
+  });
 }
 
 ncclResult_t Nvls::DeregisterWindow(ncclWindow_t window) {
@@ -254,9 +329,9 @@ ncclResult_t Nvls::DeregisterWindow(ncclWindow_t window) {
     Misuse("ncclCommWindowDeregister of a window that is already released, or another's");
   }
   if (const Range bound = taken.mapped().bound; bound.size != 0) {
-    SIM_TRY(Check(cuMulticastUnbind(for_windows_.handle, device_, bound.address, bound.size)));
+    SIM_TRY(CheckCuda(cuMulticastUnbind(for_windows_.handle, device_, bound.address, bound.size)));
   }
-  return taken.mapped().memory ? Check(cuMemRelease(taken.mapped().memory)) : ncclSuccess;
+  return taken.mapped().memory ? CheckCuda(cuMemRelease(taken.mapped().memory)) : ncclSuccess;
 }
 
 void Nvls::Free() {
@@ -268,9 +343,9 @@ void Nvls::Free() {
   }
   Release(for_windows_);
   handles_.clear();
-  if (forgotten_) return;
-  Release(data_);
-  Release(credits_);
+  if (--own_->users > 0 || own_->forgotten) return;
+  Release(own_->data);
+  Release(own_->credits);
 }
 
 extern "C" {
@@ -280,9 +355,9 @@ ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
   const InsideNccl inside;
   const CUdevice device = StartRuntime();
   Buffer buffer;
-  SIM_TRY(CheckCuda("allocator.cc", Parameter("NCCL_CUMEM_ENABLE", 1) != 0
-                                        ? buffer.Allocate(device, RoundUp(size), true)
-                                        : cuMemAlloc(&buffer.address, size)));
+  SIM_TRY(CheckCuda(Parameter("NCCL_CUMEM_ENABLE", 1) != 0
+                        ? buffer.Allocate(device, RoundUp(size), true)
+                        : cuMemAlloc(&buffer.address, size)));
   *pointer = reinterpret_cast<void*>(buffer.address);
   const std::lock_guard lock(Immortal<UserBuffers>().mutex);
   Immortal<UserBuffers>().live[buffer.address] = buffer;
@@ -299,10 +374,10 @@ ncclResult_t ncclMemFree(void* pointer) {
   lock.unlock();
   if (taken.empty()) Misuse("ncclMemFree of memory that is already free, or not from ncclMemAlloc");
   Buffer& buffer = taken.mapped();
-  if (buffer.handle == 0) return CheckCuda("allocator.cc", cuMemFree(buffer.address));
-  SIM_TRY(CheckCuda("allocator.cc", cuMemRetainAllocationHandle(&buffer.handle, pointer)));
-  SIM_TRY(CheckCuda("allocator.cc", cuMemRelease(buffer.handle)));
-  return CheckCuda("allocator.cc", buffer.Release());
+  if (buffer.handle == 0) return CheckCuda(cuMemFree(buffer.address));
+  SIM_TRY(CheckCuda(cuMemRetainAllocationHandle(&buffer.handle, pointer)));
+  SIM_TRY(CheckCuda(cuMemRelease(buffer.handle)));
+  return CheckCuda(buffer.Release());
 }
 
 }  // extern "C"

@@ -49,7 +49,10 @@ thread_local int nccl_depth = 0;
 thread_local int shields = 0;
 std::atomic<const char*> unusable = nullptr;  // Why no call may be made any more.
 
-int Rank() { return Setting("OMPI_COMM_WORLD_RANK", Setting("RANK", 0)); }
+int Rank() {
+  return Setting("OMPI_COMM_WORLD_RANK",
+                 Setting("RANK", Setting("PMI_RANK", Setting("SLURM_PROCID", 0))));
+}
 
 int64_t Number(std::string_view text, std::string_view where) {
   int64_t value = 0;

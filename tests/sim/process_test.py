@@ -236,7 +236,7 @@ def test_an_exported_descriptor_holds_the_slot():
     )
 
 
-def test_a_killed_rank_gives_a_remote_error_and_its_slots_return():
+def test_a_killed_rank_on_nvlink_gives_no_error_and_its_slots_return():
     check("""
         read, write = os.pipe()
         peer = os.fork()
@@ -256,7 +256,9 @@ def test_a_killed_rank_gives_a_remote_error_and_its_slots_return():
             time.sleep(60)
         assert reduce() == 0 and state() == 0 and cuda.simSlotsInUse() == 2
         os.kill(peer, 9)
-        while state() != 6: time.sleep(0.01)
+        os.waitpid(peer, 0)
+        time.sleep(0.3)
+        assert state() == 0
         assert nccl.ncclCommAbort(c) == 0 and cuda.simSlotsInUse() == 0
     """)
 

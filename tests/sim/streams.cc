@@ -523,12 +523,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return CaptureInfo(stream, status, nullptr, nullptr);
 }
 
-CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
-                                CUgraph* graph, const CUgraphNode** /*dependencies*/,
-#if CUDA_VERSION >= 13000
-                                const CUgraphEdgeData** /*edges*/,
-#endif
-                                size_t* dependency_count) {
+// As in a driver for CUDA 12.2, there is no later version of it.
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode** /*dependencies*/,
+                                   size_t* dependency_count) {
   SIM_ADMIT(kInit);
   if (dependency_count) *dependency_count = 0;
   return CaptureInfo(stream, status, id, graph);

@@ -18,7 +18,7 @@ cc_library(
     testonly = True,
     hdrs = ["matchers.h"],
     deps = [
-        "//gpu:status_macros",
+        "//base:status",
         "@cohort_deps//:gtest",
     ],
 )
@@ -40,6 +40,17 @@ cc_library(
         ":mpi_leaks",
         "//gpu:driver",
         "@cohort_deps//:mpi",
+    ],
+)
+
+cc_library(
+    name = "pool",
+    testonly = True,
+    srcs = ["pool.cc"],
+    hdrs = ["pool.h"],
+    deps = [
+        "//tests/sim:control",
+        "//tools/switch:control",
     ],
 )
 

@@ -5,7 +5,7 @@ import subprocess
 
 
 def command(on, ranks, *arguments):
-    """The command line that starts `arguments` on "host", "sim" or "gpu"; 0 ranks skips mpirun."""
+    """The command line that starts `arguments` on a platform of launch.sh; 0 ranks skips mpirun."""
     return ["tests/support/launch.sh", on, str(ranks), *map(str, arguments)]
 
 

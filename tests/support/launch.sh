@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# usage: launch.sh host|sim|gpu RANKS [MPIRUN OPTIONS] PROGRAM [ARGUMENTS]
+# usage: launch.sh host|sim|gpu|switch RANKS [MPIRUN OPTIONS] PROGRAM [ARGUMENTS]
 # Starts a test's ranks on this machine, apart from any other test's. RANKS 0 runs without mpirun.
+# On the switch, COHORT_TEST_SWITCH_FLAGS go to cohort-switch.
 # Run from a folder that holds tests/: the runfiles root, or a bundle.
 set -euo pipefail
 on=$1 ranks=$2
@@ -33,6 +34,14 @@ case $on in
   host) export CUDA_VISIBLE_DEVICES= ;;
   sim) command=(tests/sim/simulate.sh "$PWD/tests/sim" "${command[@]}") ;;
   gpu) export LD_LIBRARY_PATH=${COHORT_LIBRARY_PATH:-${LD_LIBRARY_PATH:-}} ;;
+  switch)
+    export LD_LIBRARY_PATH=${COHORT_LIBRARY_PATH:-${LD_LIBRARY_PATH:-}}
+    read -ra flags <<<"${COHORT_TEST_SWITCH_FLAGS:-}"
+    command=(tools/cohort-switch "${flags[@]}" -- "${command[@]}")
+    if ! said=$(tools/cohort-switch -- true 2>&1) && [[ $said == *"cannot work here"* ]]; then
+      command=(env "COHORT_TEST_SKIP=$said" "$@") # One rank is enough to skip every case.
+    fi
+    ;;
   *) echo "launch.sh: unknown platform $on" >&2 && exit 2 ;;
 esac
 "${command[@]}"

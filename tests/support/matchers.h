@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "gpu/status_macros.h"
+#include "base/status.h"
 
 #define EXPECT_OK(...) EXPECT_EQ(::cohort::test::StatusOf(__VA_ARGS__), absl::OkStatus())
 #define ASSERT_OK(...) ASSERT_EQ(::cohort::test::StatusOf(__VA_ARGS__), absl::OkStatus())

@@ -22,6 +22,7 @@ std::string Environment(const char* name) {
 class Listener : public testing::EmptyTestEventListener {
   void OnTestStart(const testing::TestInfo&) override {
     Barrier();
+    if (const std::string why = Environment("COHORT_TEST_SKIP"); !why.empty()) GTEST_SKIP() << why;
     if (platform() != Platform::kGpu) return;
     if (const auto driver = gpu::Driver::Load(); !driver.ok()) {
       GTEST_SKIP() << "needs a GPU: " << driver.status().message();
@@ -56,8 +57,11 @@ void Barrier() {
 
 Platform platform() {
   const std::string on = Environment("COHORT_TEST_ON");
+  if (on == "switch") return Platform::kSwitch;
   return on == "sim" ? Platform::kSimulator : on == "gpu" ? Platform::kGpu : Platform::kHost;
 }
+
+bool OnRealGpu() { return platform() == Platform::kGpu || platform() == Platform::kSwitch; }
 
 }  // namespace cohort::test
 

@@ -12,7 +12,10 @@ int Size();
 void Barrier();
 
 // What the test runs on, as mpi_test's `on` chose.
-enum class Platform { kHost, kSimulator, kGpu };
+enum class Platform { kHost, kSimulator, kGpu, kSwitch };
 Platform platform();
+
+// Whether the driver and NCCL are real, with or without the emulated switch.
+bool OnRealGpu();
 
 }  // namespace cohort::test

@@ -5,7 +5,7 @@ cc_test(
     srcs = ["cli_test.cc"],
     deps = [
         "//tests/support:main",
-        "//tools:cli",
+        "//tools/common",
     ],
 )
 
@@ -25,6 +25,7 @@ pytest_test(
     data = [
         "pipes.py",
         "stress_report_v1.json",
+        ":libleak_shapes.so",
         ":libreversed_ranks.so",
         "//tools:cohort-stress",
         "//tools/stress:launch.sh",
@@ -39,6 +40,35 @@ cc_test(
         "//tests/support:main",
         "//tools/stress:report",
     ],
+)
+
+cc_binary(
+    name = "libleak_shapes.so",
+    testonly = True,
+    srcs = ["leak_shapes.cc"],
+    linkopts = ["-ldl"],
+    linkshared = True,
+)
+
+pytest_test(
+    name = "launcher_test",
+    src = "launcher_test.py",
+    data = [
+        "//tools:cohort-bench",
+        "//tools:cohort-doctor",
+        "//tools:cohort-stress",
+    ],
+)
+
+pytest_test(
+    name = "store_job_test",
+    src = "store_job_test.py",
+    data = [
+        "//tools:cohort-doctor",
+        "//tools:cohort-stress",
+        "@cohort_deps_valkey//:valkey-server",
+    ],
+    simulator = True,
 )
 
 cc_binary(

@@ -1,11 +1,11 @@
-#include "tools/cli.h"
+#include "tools/common/cli.h"
 
 #include <unistd.h>
 
 #include <fstream>
 
 #include "tests/support/matchers.h"
-#include "tools/output.h"
+#include "tools/common/output.h"
 
 namespace cohort::tools {
 namespace {
@@ -46,6 +46,23 @@ TEST_F(Flags, TakeEverySpelling) {
   EXPECT_EQ(deadline_, absl::Minutes(2));
 }
 
+TEST_F(Flags, TakeValuesAsTheyAre) {
+  std::string path;
+  Words names;
+  cli_.Add("path", &path, "where");
+  cli_.Add("names", &names, "who");
+  for (const std::string value : {"-", "-h", "-1", "[a]", "[[aa]]", "{}", "++", "=", "a=b", " "}) {
+    ASSERT_OK(cli_.Parse({"--", "--PATH", value}));
+    EXPECT_EQ(path, value);
+  }
+  ASSERT_OK(cli_.Parse({"--path=--Odd-Name", "--names", "[a,b]", "-c", "--workload="}));
+  EXPECT_EQ(path, "--Odd-Name");
+  EXPECT_EQ(names, (Words{"[a", "b]", "-c"}));
+  EXPECT_TRUE(workload_.empty());
+  EXPECT_TRUE(Fails(cli_.Parse({"--path=", "x"}), {"empty"}));
+  EXPECT_TRUE(Fails(cli_.Parse({"--names=a", "b"}), {"unexpected argument"}));
+}
+
 TEST_F(Flags, ExplainMistakes) {
   EXPECT_TRUE(Fails(cli_.Parse({"--cylces=3"}), {"--cylces", "did you mean --cycles?"}));
   EXPECT_TRUE(Fails(cli_.Parse({"-cycles=3"}), {"did you mean --cycles?"}));
@@ -72,8 +89,11 @@ TEST_F(Flags, LeaveACommandItsOwn) {
 
 TEST(Output, TextStaysText) {
   const std::string text = "</a>&\"'\\\x1b\n\xFF\xED\xA0\x80\u00e9\xE2\x82";
-  const std::string invalid = "\uFFFD\uFFFD\uFFFD\uFFFD\u00e9\uFFFD\uFFFD";
-  EXPECT_EQ(QuoteJson(text), R"("\u003c/a\u003e\u0026\"'\\\u001b\n)" + invalid + "\"");
+  const std::string invalid = "\uFFFD\uFFFD\uFFFD\uFFFD\u00e9\uFFFD";
+  EXPECT_EQ(JsonText(text), R"("\u003c/a\u003e\u0026\"'\\\u001b\n)" + invalid + "\"\n");
+  EXPECT_EQ(JsonText("\x7F\u009B\u2028"), R"("\u007f\u009b\u2028")"
+                                          "\n");
+  EXPECT_EQ(EscapeMarkup("\r\t\u009B\uFFFF"), "&#13;\t\uFFFD\uFFFD");
   EXPECT_EQ(EscapeMarkup(text), "&lt;/a&gt;&amp;&quot;&#39;\\\uFFFD\n" + invalid);
   EXPECT_EQ(EscapeTerminal(text), "</a>&\"'\\\uFFFD\n" + invalid);
   EXPECT_EQ(QuoteShell("--tp=2"), "--tp=2");

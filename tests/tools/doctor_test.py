@@ -46,7 +46,8 @@ def fact(report, name):
 
 
 def found(report):
-    return [(finding["id"], finding["ranks"]) for finding in report["findings"]]
+    """The findings, but for the notes that every NCCL gets."""
+    return [(it["id"], it["ranks"]) for it in report["findings"] if it["id"] != "nccl-fault"]
 
 
 def outcome(report):
@@ -66,6 +67,20 @@ def test_alone_without_a_gpu_it_tries_the_host_backend(tmp_path):
     assert (fact(report, "trial"), fact(report, "trial.backend")) == ("completed", "host")
     assert "libmpi" in fact(report, "mpi.path")
     assert "warning [no-gpu] rank 0" in result.stdout and "What to do: " in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("version", "named", "absent"),
+    [
+        ("2.27.7", "cudaMalloc", "suspended"),
+        ("2.28.9", "NCCL_WIN_ENABLE=0", "suspended"),
+        ("2.32.3", "suspended", "one registration"),
+    ],
+)
+def test_the_faults_of_the_loaded_nccl_are_noted(version, named, absent):
+    report = checkup("sim", 2, "--no_trial", SIM_NCCL_VERSION=version)
+    notes = json.dumps([it for it in report["findings"] if it["id"] == "nccl-fault"])
+    assert report["exit_status"] == 0 and named in notes and absent not in notes
 
 
 def test_a_healthy_job_and_its_slots_with_no_secret_in_the_report():
@@ -146,6 +161,12 @@ def test_a_trial_that_is_refused_is_bad_usage():
     assert outcome(differing) == (2, [("trial-failed", [0, 1])])
     assert "ranks disagree" in differing["findings"][0]["what"]
     assert outcome(checkup("sim", 2, SIM_GPUS="1")) == (2, [("trial-failed", [0, 1])])
+
+
+def test_an_endless_settings_file_is_read_within_bounded_memory():
+    limited = ["bash", "-c", 'ulimit -v 2000000; exec "$@"', "-"]
+    report = checkup("host", 0, "--no_trial", before=limited, NCCL_CONF_FILE="/dev/zero")
+    assert report["exit_status"] == 0
 
 
 def test_a_rank_without_a_gpu_is_named():
@@ -414,6 +435,26 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, spoil, words):
     result = run("--explain", *KEPT[1:], path)
     assert (result.returncode, result.stdout) == (2, "")
     assert str(path) in result.stderr and words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("head", "item", "count", "words"),
+    [
+        ('"x"', "0", 20_000_000, "list longer than"),
+        ('"x"', "\n" * 30_000_000, 1, "a gap longer than"),
+        ('"kind": "cohort-dump", "x"', "[" + "{}," * 999 + "0,0]", 20_000, "more values than"),
+        ('"kind": "cohort-dump", "x"', "[" + "0," * 999 + "0]", 30_000, "more values than"),
+        ('"x"', "[" + "0," * 999 + "0]", 15_000, "not a dump"),
+    ],
+    ids=["long", "blank", "objects", "numbers", "no-kind"],
+)
+def test_junk_is_refused_within_bounded_memory(tmp_path, head, item, count, words):
+    path = tmp_path / "junk.json"
+    path.write_text("{" + head + ": [" + (item + ",") * count + "0]}")
+    limited = ["bash", "-c", 'ulimit -v 300000; exec "$@"', "-"]
+    result = launch("host", 0, *limited, DOCTOR, "--explain", path, path)
+    path.unlink()
+    assert result.returncode == 2 and words in result.stderr
 
 
 def test_every_unreadable_file_is_named(tmp_path):

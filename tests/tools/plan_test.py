@@ -88,6 +88,17 @@ def test_flags_override_the_file_under_any_name():
     )
 
 
+def test_a_warm_child_takes_slots_only_where_it_lacks_some_of_its_parents_members():
+    flags = "--world=4", "--tp=2", "--pp=2", "--etp=1"
+    # Three lanes get a parent. Only tp-pp has all four ranks, and uses its parent's.
+    assert forecast(*flags, "--warm")["slots"] == forecast(*flags)["slots"] + 3 * 2 - 2
+    assert forecast("--world=4", "--tp=4", "--warm")["slots"] == 2 * 2
+    assert (
+        forecast(*flags, "--warm", "--sharing=none")["slots"]
+        == forecast(*flags, "--sharing=none")["slots"]
+    )
+
+
 def test_forecasts_sharing_crossing_slots_and_memory():
     report = forecast("--nodes=2", "--tp=8", "--rank=9")
     kinds = {kind["kind"]: kind for kind in report["kinds"]}
@@ -97,9 +108,13 @@ def test_forecasts_sharing_crossing_slots_and_memory():
     assert (view["dp"]["members"], view["dp"]["place"]) == ([1, 9], 1)
     # tp-pp, tp-dp-cp and etp-ep have 8 GPUs of a node; dp-cp has one.
     assert (report["communicators"], report["slots"], report["warnings"]) == (4, 6, [])
-    assert report["gpu_memory_mib"] == 4 * 16 + 3 * 258
+    assert report["gpu_memory_mib"] == 16 + 3 * (518 + 258)
     assert forecast("--nodes=2", "--tp=8", "--nccl_version=2.32")["slots"] == 3
-    assert forecast("--nodes=2", "--tp=8", "--nvls_slots=0")["gpu_memory_mib"] == 4 * 16
+    assert forecast("--nodes=2", "--tp=8", "--nvls_slots=0")["gpu_memory_mib"] == 16 + 3 * 518
+    # Four members never bind NVLS's data buffer.
+    assert forecast("--world=4", "--tp=2", "--pp=2", "--etp=1")["gpu_memory_mib"] == 5 * (518 + 2)
+    rack = forecast("--nodes=9", "--tp=2", "--pp=4", "--ep=2", "--etp=1", "--gpus_per_domain=72")
+    assert rack["slots"] > 128 and rack["warnings"] == []
     assert forecast("--nodes=2", "--tp=16", "--gpus_per_domain=72")["warnings"] == []
 
 
@@ -164,6 +179,38 @@ def test_says_what_it_ignored(tmp_path):
     assert "did you mean max_ctas?" in result.stderr
 
 
+def test_a_mesh_gives_each_kind_under_its_name():
+    result = plan("--json", "--mesh=replica:2,shard:2,tensor:2", "--groups=replica+tensor")
+    assert list(json.loads(result.stdout)["groups"].items()) == [
+        ("replica", [[0, 4], [1, 5], [2, 6], [3, 7]]),
+        ("shard", [[0, 2], [1, 3], [4, 6], [5, 7]]),
+        ("tensor", [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        ("replica+tensor", [[0, 1, 4, 5], [2, 3, 6, 7]]),
+    ]
+    flags = ["--nodes=3", "--mesh=row:-1,col:6"]
+    text = " ".join(plan(*flags, "--rank=9").stdout.split())
+    assert "mesh row 4, col 6;" in text and "GPU 1; row 1, col 3)" in text
+    assert "2 of 4 col groups cross nodes" in text
+    report = forecast(*flags, config={"lanes": {"row": "slow"}})
+    assert report["mesh"] == [{"name": "row", "size": 4}, {"name": "col", "size": 6}]
+    assert [kind["lane"] for kind in report["kinds"]] == ["slow", "col"]
+    page = Page(plan("--html=-", "--gpus_per_domain=24", *flags).stdout)
+    assert (page.data["mesh"], page.data["domain"]) == (report["mesh"], 24)
+
+
+def test_says_where_it_found_the_layout_and_what_it_has_not_read():
+    config = {role: {"context_parallel_size": 2} for role in ("actor", "critic")}
+    assert "--section" in plan("--world=8", config=config).stderr
+    result = plan("--world=8", "--section=critic", config=config)
+    assert "cp 2, dp 4" in result.stdout
+    assert 'found in "critic": context_parallel_size (line 1)' in result.stderr
+    assert "does not set tp, pp, ep, etp" in result.stderr
+    config["defaults"] = "base.yaml"
+    flags = ["--world=8", "--section=critic", "--tp=1", "--pp=1", "--ep=1"]
+    assert "may set etp;" in plan(*flags, config=config).stderr
+    assert plan(*flags, "--etp=1", config=config).returncode == 0
+
+
 def test_reports_replace_files_whole(tmp_path):
     target, link = tmp_path / "report.json", tmp_path / "link"
     target.write_text("old")
@@ -220,7 +267,7 @@ def test_the_page_holds_every_group_of_16384_ranks():
 def test_help_examples_run_and_nothing_heavy_is_linked(tmp_path):
     (tmp_path / "layout.yaml").write_text("tp: 8\n")
     examples = re.findall(r"^  (.*cohort-plan --.*)", plan("--help").stdout, re.MULTILINE)
-    assert len(examples) == 3
+    assert len(examples) == 4
     env = {**os.environ, "PATH": os.path.abspath("tools") + os.pathsep + os.environ["PATH"]}
     for example in examples:
         subprocess.run(example, shell=True, cwd=tmp_path, env=env, check=True, capture_output=True)

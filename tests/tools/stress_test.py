@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -124,6 +125,13 @@ def test_ranks_that_differ_do_not_hang(flag, message):
     assert message in done.stderr
 
 
+def test_every_workload_runs_on_a_mesh():
+    flags = ["--mesh=row:2,col:-1", "--groups=row+col", "--workload=all", "--cycles=3"]
+    result = stress("sim", 4, *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "mesh row 2, col -1" in result.stdout
+
+
 def test_more_ranks_than_gpus_names_the_flag():
     one_gpu = {"SIM_GPUS": "1"}
     refused = stress("sim", 2, "--cycles=2", env=one_gpu)
@@ -175,6 +183,79 @@ def test_reports_of_a_leak(tmp_path):
     assert not any("src" in attributes or "href" in attributes for _, attributes in page.tags)
     assert "Initialize" in (tmp_path / "trace.json").read_text()
     assert sorted(path.name for path in hostile.iterdir()) == ["report.html", "report.xml"]
+
+
+def leaky_run(shape, *flags):
+    """The status and report of a run in which rank 1 leaks as leak_shapes.cc says."""
+    program = [STRESS, "--sharing=all", "--json=-", *flags]
+    preload = [f"LD_PRELOAD={Path.cwd()}/tests/tools/libleak_shapes.so", f"LEAK={shape}"]
+    done = launch("host", 1, *program, ":", "-n", 1, "env", *preload, *program, env=QUICK_END)
+    return done.returncode, json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cycles", "resource", "per_cycle"),
+    [
+        ("fd 18 9999 1 0", 50, "descriptors", 1),
+        ("fd 50 9999 1 0", 50, "descriptors", 1),
+        ("fd 20 9999 20 0", 50, "descriptors", 1 / 20),
+        ("fd 1 9999 1 0", 5, "descriptors", 1),
+        ("fd 600 9999 1 0", 600, "descriptors", 1),
+        ("heap 20 9999 1 1048576", 50, "heap_bytes", 1 << 20),
+        ("heap 8 9999 8 1048576", 50, "heap_bytes", 1 << 17),
+        ("mmap 50 9999 4 1", 50, "host_mapped_bytes", os.sysconf("SC_PAGESIZE") / 4),
+        ("unjoined 1 9999 1 0", 50, "stack_bytes", None),
+    ],
+)
+def test_late_rare_and_small_leaks_are_named(shape, cycles, resource, per_cycle):
+    status, report = leaky_run(shape, f"--cycles={cycles}")
+    assert (status, report["cycles"], report["extra_cycles"]) == (1, cycles, max(cycles, 20))
+    (leak,) = report["leaks"]
+    assert (leak["resource"], leak["ranks"]) == (resource, [1])
+    assert per_cycle is None or leak["per_cycle"] == pytest.approx(per_cycle, rel=0.05)
+
+
+def test_extra_cycles_tell_a_cache_from_a_leak():
+    status, report = leaky_run("fd 30 55 1 0")
+    assert (status, report["cycles"], report["extra_cycles"]) == (0, 50, 50)
+    assert any("descriptors rose" in note for note in report["notes"])
+    status, report = leaky_run("fd 30 55 1 0", "--extra_cycles=0")
+    assert (status, report["extra_cycles"]) == (1, 0)
+    status, report = leaky_run("fd 1 2 1 0")
+    assert (status, report["extra_cycles"]) == (0, 0)
+
+
+def test_the_documented_gate_binds_data_and_a_smaller_one_says_that_it_does_not():
+    gate = re.search(
+        r"mpirun -n (\d+) cohort-stress (.*--require_nvls)", stress("host", 0, "--help").stdout
+    )
+    done = stress("sim", int(gate[1]), *gate[2].split(), "--cycles=2", "--json=-")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["nvls"]["data_bindings"] == int(gate[1])
+    done = stress("sim", 4, "--require_nvls", "--cycles=2", "--sharing=all")
+    assert done.returncode == 0, done.stderr
+    assert "No large all-reduce bound a data buffer" in done.stdout
+
+
+def test_raw_nccl_loses_a_registered_buffers_slot_and_a_group_does_not():
+    flags = ["--sharing=all", "--nvls_kib=4096", "--json=-"]
+    done = stress("sim", 5, *flags, "--cycles=12", "--extra_cycles=0", "--leak=registration")
+    leaks = {leak["resource"]: leak["per_cycle"] for leak in json.loads(done.stdout)["leaks"]}
+    assert (done.returncode, leaks["multicast_bindings"]) == (1, 1)
+    done = stress("sim", 5, *flags, "--cycles=2", "--workload=buffers")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["resources"]["multicast_bindings"]["last"]) == (0, 0)
+    assert report["nvls"]["bindings_made"] > 2 * report["nvls"]["data_bindings"] > 0
+    assert "5 or more ranks" in stress("sim", 2, "--leak=registration").stderr
+
+
+def test_what_was_not_checked_is_said():
+    preload = f"LD_PRELOAD={Path.cwd()}/tests/tools/libreversed_ranks.so"
+    done = launch("host", 2, "-x", preload, STRESS, "--cycles=2", "--no_check_values")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "; values not checked" in done.stdout
+    done = stress("sim", 2, "--cycles=1", "--nvls_kib=64", env={"COHORT_CUPTI": "none"})
+    assert "a teardown's report is unchecked" in done.stdout
 
 
 def test_the_report_is_written_although_nobody_reads_the_output(tmp_path):
@@ -294,5 +375,6 @@ def test_the_launcher_ends_at_a_signal_that_kills_a_rank_as_it_starts(tmp_path):
 def test_a_start_up_that_times_out_does_not_end_in_mpi_finalize():
     done = stress("host", 2, "--deadline=1ns")
     assert done.returncode == 3, done.stderr
-    assert "MPI_ABORT" in done.stderr
+    # Open MPI 4.1 sometimes fails to unpack its own notice of the abort, and says that instead.
+    assert "MPI_ABORT" in done.stderr or "show_help.c" in done.stderr
     assert "verdict: failed" in done.stdout

@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "tools/stress/render.h"
 #include "tools/stress/verdict.h"
 
 namespace cohort::tools::stress {
 namespace {
 
-constexpr size_t kDescriptors = IndexOf(nvls::Resource::kDescriptors);
+constexpr size_t kDescriptors = IndexOf(witness::Resource::kDescriptors);
 
 // Two ranks that hold nothing but descriptors, of which rank 1 gains some in each cycle.
 std::vector<Record> TwoRanks(int cycles, int gain = 0) {
@@ -52,12 +53,52 @@ TEST(Verdict, GivesTheAmountForEachCycleOfALongRun) {
 TEST(Verdict, NamesTheLeakBeforeTheHeapThatItTakes) {
   std::vector<Record> records = TwoRanks(50);
   for (int i = 0; i < 50; ++i) {
-    records[1].measures[IndexOf(nvls::Resource::kHeapBytes)].Add(i << 20);
+    records[1].measures[IndexOf(witness::Resource::kHeapBytes)].Add(i << 20);
     records[1].measures[kMpiCommunicators].Add(i);
   }
   const Summary summary = Judge(records);
   ASSERT_EQ(summary.findings.size(), 2);
   EXPECT_TRUE(absl::StartsWith(summary.headline, "leak: MPI communicators")) << summary.headline;
+}
+
+TEST(Series, DoubtsARiseAfterItsLastSample) {
+  Series series;
+  for (int i = 0; i < 5000; ++i) series.Add(i == 4999 ? 1 : 0);
+  ASSERT_EQ(series.samples.back(), 0);
+  EXPECT_TRUE(series.Judge({}).in_doubt);
+}
+
+TEST(Verdict, IsTheSameInTheTableThePageAndJunit) {
+  std::vector<Record> records = TwoRanks(20);
+  for (int i = 0; i < 20; ++i) {
+    for (Record& record : records) {
+      record.measures[IndexOf(witness::Resource::kGpuMemoryBytes)].Add(i << 22);
+    }
+    records[1].measures[IndexOf(witness::Resource::kDeviceAllocationBytes)].Add(i << 22);
+  }
+  const Summary summary = Judge(records);
+  const auto count = [](const std::string& text, const char* part) {
+    return std::vector<std::string>(absl::StrSplit(text, part)).size() - 1;
+  };
+  EXPECT_EQ(count(RenderText(summary), "GROWING"), 2);
+  EXPECT_EQ(count(RenderHtml(summary), "<figure class=\"growing\""), 2);
+  EXPECT_EQ(count(RenderJunit(summary), "<failure "), 2);
+}
+
+TEST(Verdict, ADoubtThatWasNotResolvedIsNotClean) {
+  std::vector<Record> records = TwoRanks(20);
+  for (Record& record : records) record.extended = true;
+  EXPECT_EQ(Judge(records).verdict, Verdict::kFailed);
+}
+
+TEST(Verdict, ArenasThatFillAreExplainedAndClean) {
+  std::vector<Record> records = TwoRanks(30);
+  for (int64_t i = 0; i < 30; ++i) {
+    records[1].measures[IndexOf(witness::Resource::kHeapFreeBytes)].Add(i * (27 << 20));
+  }
+  const Summary summary = Judge(records);
+  EXPECT_EQ(summary.verdict, Verdict::kClean);
+  EXPECT_TRUE(absl::StrContains(RenderText(summary), "gained 783 MiB of free memory on rank 1"));
 }
 
 TEST(Verdict, WeighsProblemsAgainstOneAnother) {
@@ -83,7 +124,8 @@ TEST(Verdict, NamesTheGroupAndSiteOfALedgerEntryAsText) {
     for (const char* raw : {"</script>", "\x1b", "\xff"})
       EXPECT_FALSE(absl::StrContains(markup, raw));
   }
-  EXPECT_TRUE(absl::StrContains(RenderJson(summary), "\"</script><b>\\u001b\xef\xbf\xbd\""));
+  EXPECT_TRUE(absl::StrContains(RenderJson(summary),
+                                "\"\\u003c/script\\u003e\\u003cb\\u003e\\u001b\xef\xbf\xbd\""));
 }
 
 }  // namespace

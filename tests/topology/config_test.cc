@@ -147,7 +147,131 @@ TEST(Config, NeverSkipsFlagsThatItCannotSee) {
   EXPECT_TRUE(Fails(ParseConfig("srun --mpi=pmix sh -c 'train --context-parallel-size 2'"),
                     {"context_parallel_size", "remove the quotes"}));
   EXPECT_TRUE(Fails(ParseConfig("python train.py -tp 2 --bf16"), {"two hyphens"}));
-  EXPECT_TRUE(Fails(ParseConfig("ARGS=\"--tp 2 --pp 2\""), {"flags such as"}));
+  EXPECT_TRUE(Fails(ParseConfig("ARGS=\"--tp 2 --pp 2\""), {"shell script", "flags such as"}));
+}
+
+TEST(Config, ReadsAMeshInEveryForm) {
+  const std::string clean =
+      Meaning(LayoutConfig{.world = 8,
+                           .group_options = {{"Row", {.high_priority_stream = true}}},
+                           .mesh = {{"Row", 2}, {"col", 4}},
+                           .groups = {"Row+col"}});
+  ASSERT_TRUE(test::Mentions(clean, {"Row:2,col:4"}));
+  for (const char* mesh : {"{Row: 2, col: -1}", "{Row:2, col:4}", "Row:2,col:4", "[Row: 2, col: 4]",
+                           "\"Row=2 col=4\"", "\n  Row: 2\n  col: 4"}) {
+    const std::string text = absl::StrCat(
+        "group_options: {Row: {high_priority_stream: true}}\nworld: 8\ngroups: [Row + col]\nmesh: ",
+        mesh);
+    EXPECT_EQ(Meaning(ParseConfig(text)), clean) << text;
+  }
+  EXPECT_EQ(Meaning(ParseConfig("--world 8 --high-priority-stream-groups Row --mesh=Row:2,col:-1 "
+                                "--groups Row+col --group other")),
+            clean);
+  EXPECT_TRUE(
+      test::Mentions(Meaning(ParseConfig("{world: 4, mesh: {a: 2, a: 2}}")), {"a is repeated"}));
+  EXPECT_TRUE(Fails(ParseConfig("mesh: [2, 4]"), {"line 1", "row:2,col:-1"}));
+  EXPECT_TRUE(Fails(ParseConfig("mesh: {}"), {"no axis"}));
+  EXPECT_TRUE(Fails(ParseConfig("mesh: {a: two}"), {"\"a\"", "whole number"}));
+  EXPECT_TRUE(Fails(ParseConfig("mseh: {dp: 2, tp: 4}"), {"did you mean mesh?"}));
+}
+
+TEST(Config, ReadsNcclsSettingsByNumberOrWord) {
+  ASSERT_OK_AND_ASSIGN(LayoutConfig config,
+                       ParseConfig("group_options: {tp: {cta_policy: Zero, traffic_class: 96, "
+                                   "nvlink_centric_sched: true}}"));
+  EXPECT_EQ(config.group_options["tp"],
+            (GroupOptions{.cta_policy = 2, .traffic_class = 96, .nvlink_centric_sched = 1}));
+  EXPECT_TRUE(Fails(ParseConfig("group_options: {tp: {cta_policy: 3}}"), {"is 3", "0 to 2"}));
+  EXPECT_TRUE(
+      Fails(ParseConfig("group_options: {tp: {graph_stream_ordering: 0}}"), {"graph_usage_mode"}));
+}
+
+// What a config without a world means on 16 ranks.
+std::string MeaningOn16(absl::StatusOr<LayoutConfig> config) {
+  if (config.ok()) config->world = 16;
+  return Meaning(config);
+}
+
+TEST(Config, FindsMegatronsKeysInOtherProgramsFiles) {
+  const std::string clean = MeaningOn16(LayoutConfig{.tp = 2, .pp = 4, .optimizer_instances = 2});
+  const std::string_view texts[] = {
+      ("name: x\ndefaults: [_self_, {optional overlap: null}]\nmodel:\n  order: 3\n  lr: 1\n"
+       "  lr: 2\n  @T: 2\n  @P: 4\nddp: {@I: 2}\nenv: {WORLD_SIZE: 64, LOCAL_WORLD_SIZE: 8}"),
+      "ENV_VARS: {A: 1}\nMODEL_ARGS:\n  --@T: 2\n  --save: ${OUT}\n  --@P: 4\n  --@T: 2\n  --@I: 2",
+      "--lr: 1\n--bf16: true\n--seed: 1\n--steps: 9\n--@T: 2\n--@P: 4\n--@I: 2",
+      "ARGS: {trainer.strategy.@T: 2, trainer.strategy.@P: 4, optim.@I: 2}",
+      R"({"jobs": [{"model": {"@T": 2, "@P": 4, "@I": 2}}]})",
+      "setup: |\n  export A=1\n  import x\nmodel: {@T: 2, @P: 4, @I: 2}",
+      "python train.py model.@T=2 '++model.@P=4' +optim.@I=2 data.path=$DATA",
+      "model.@T=2\nmodel.@P=4\nmodel.@I=2",
+      "TP=8 train --optimizer-instances 2 @T=2 @P=4",
+      "train --model.@T 2 --model.@P=4 --@I 2"};
+  for (const std::string_view pattern : texts) {
+    const std::string text =
+        absl::StrReplaceAll(pattern, {{"@T", "tensor_model_parallel_size"},
+                                      {"@P", "pipeline_model_parallel_size"},
+                                      {"@I", "num_distributed_optimizer_instances"}});
+    EXPECT_EQ(MeaningOn16(ParseConfig(text)), clean) << text;
+  }
+}
+
+TEST(Config, OneOfSeveralSectionsMustBeChosen) {
+  constexpr std::string_view kText = R"(actor:
+  megatron: {tensor_model_parallel_size: 2}
+  ddp: {num_distributed_optimizer_instances: 2}
+critic:
+  megatron: {tensor_model_parallel_size: 4}
+ref:
+  megatron: {tensor_model_parallel_size: "${actor.megatron.tensor_model_parallel_size}"}
+mine: {tp: 8, cpu_twin: true}
+)";
+  EXPECT_TRUE(Fails(ParseConfig(kText), {"3 sections", "\"actor.megatron\" (line 2)",
+                                         "\"critic.megatron\" (line 5)", "--section"}));
+  EXPECT_EQ(MeaningOn16(ParseConfig(kText, "actor.megatron")),
+            MeaningOn16(LayoutConfig{.tp = 2, .optimizer_instances = 2}));
+  EXPECT_EQ(MeaningOn16(ParseConfig(kText, "critic")), MeaningOn16(LayoutConfig{.tp = 4}));
+  EXPECT_TRUE(Fails(ParseConfig(kText, "megatron"), {"any of several"}));
+  EXPECT_TRUE(Fails(ParseConfig(kText, "reward"), {"holds no layout", "actor.megatron"}));
+  EXPECT_TRUE(Fails(ParseConfig(kText, "ref"), {"line 7", "not expanded"}));
+  EXPECT_TRUE(Fails(ParseConfig(kText, "mine"), {"line 8", "did you mean cpu_twins?"}));
+}
+
+TEST(Config, NeverPlansFromWhatItHasNotRead) {
+  const auto says = [](std::string_view pattern, std::initializer_list<std::string_view> parts) {
+    return Fails(ParseConfig(absl::StrReplaceAll(pattern, {{"@T", "tensor_model_parallel_size"}})),
+                 parts);
+  };
+  EXPECT_TRUE(says("defaults: base.yaml\nm: {@T: 2}", {"line 1", "may set pp, cp, ep, etp"}));
+  EXPECT_TRUE(says("defaults: [model: big]\nlr: 1", {"no layout", "\"defaults\""}));
+  EXPECT_TRUE(says("train --config-name big m.@T=2", {"--config-name", "--pp=1"}));
+  EXPECT_TRUE(says("python train.py run.yaml --tp 2", {"run.yaml", "not read"}));
+  EXPECT_TRUE(says("train --tp 2 --yaml-cfg run.yaml", {"give that file"}));
+  EXPECT_TRUE(says("train --bf16 $MORE", {"$MORE", "not read"}));
+  EXPECT_TRUE(says("train --tp 2 --lr 1 $MORE", {"$MORE", "not expanded"}));
+  EXPECT_TRUE(says("train --recipe big", {"--recipe", "not read"}));
+  EXPECT_TRUE(says("train data.path=x", {"data.path", "not read"}));
+  EXPECT_TRUE(says("serve --tensor-parallel-size 4", {"no layout", "not Megatron's name"}));
+  EXPECT_TRUE(says("convert.py --tp 2\ntrain.py --pp 2", {"line 2", "another command"}));
+  EXPECT_TRUE(says("m: {@T: 2, pipeline_parallel_size: 2}", {"pipeline_model_parallel_size?"}));
+  EXPECT_TRUE(says("m: {@T: 2, context_paralel_size: 2}", {"context_parallel_size?"}));
+  EXPECT_TRUE(says("m: {@T: 2}\nm: {lr: 1}", {"line 2", "duplicate"}));
+  EXPECT_TRUE(says("m: {@T: 2, @T: 4}", {"duplicate"}));
+  EXPECT_TRUE(says("@T: 2\nsomething: 1", {"line 2", "unknown key"}));
+  EXPECT_TRUE(says("job: {run: train --@T 2}", {"job.run", "inside a text"}));
+  EXPECT_TRUE(says("sizes: {tp: 2}", {"\"sizes\" (line 1)", "--section"}));
+  EXPECT_TRUE(says("data: {path: x}", {"no layout is found"}));
+  EXPECT_OK(ParseConfig("train --config big --tp 2 --pp 1 --cp 1 --ep 1 --etp 2"));
+}
+
+TEST(Config, NamesAFileThatIsSomethingElse) {
+  for (const char* script : {"#!/bin/bash\necho hello\ntrain --tp 2", "TP=2\ntrain --tp $TP",
+                             "args=(--tp 2)\ntrain \"${args[@]}\"",
+                             "train --tp 2 \\\n --bf16\nif true; then train --pp 2; fi"}) {
+    EXPECT_TRUE(Fails(ParseConfig(script), {"shell script", "give the command"})) << script;
+  }
+  EXPECT_TRUE(Fails(ParseConfig("import torch\ntp = 2"), {"line 1", "Python"}));
+  EXPECT_TRUE(Fails(ParseConfig("[parallelism]\ntensor_parallel_degree = 2"), {"line 2", "TOML"}));
+  EXPECT_TRUE(Fails(ParseConfig("dp: {max_ctas: 6}"), {"nccl_communicator_config_path"}));
 }
 
 TEST(Config, KeepsNamesInAnyEncoding) {
@@ -259,8 +383,14 @@ unheard_of: 7
 TEST(Config, MutatedFilesGiveALayoutOrAnError) {
   const char* asked = std::getenv("COHORT_FUZZ_ROUNDS");
   const long rounds = asked != nullptr ? std::strtol(asked, nullptr, 10) : 3000;
-  const std::string seeds[] = {std::string(kJson), std::string(kYaml), std::string(kFlags),
-                               "\xFF\xFE" + Widened(kYaml, 2, false), Widened(kFlags, 4, true)};
+  const std::string seeds[] = {std::string(kJson),
+                               std::string(kYaml),
+                               std::string(kFlags),
+                               "\xFF\xFE" + Widened(kYaml, 2, false),
+                               Widened(kFlags, 4, true),
+                               "world: 8\nmesh: {a: 2, b: -1}\ngroups: [a+b]\nlanes: {a: b}\n",
+                               "a: {b.tensor_model_parallel_size: 2, c: [x]}\nworld_size: 8\n",
+                               "run.py --world 8 +a.context_parallel_size=2 b.c=$D"};
   const std::string_view pieces[] = {
       "[",     "]",  "{", "}",   ",",  ": ",    "? ",         "- ",   "\n",   "\"",
       "'",     "\\", "#", "&a ", "*a", "*fast", "<<: ",       "!!",   "|",    "%",

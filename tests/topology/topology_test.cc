@@ -14,6 +14,7 @@
 #include "topology/domain.h"
 #include "topology/members_math.h"
 #include "topology/plan.h"
+#include "topology/sizes.h"
 
 // Counts what this thread allocates, for the test of planning at scale.
 thread_local size_t allocated_bytes = 0;
@@ -343,6 +344,140 @@ TEST(Plan, OptionsAndTwinsDecideSharing) {
   EXPECT_TRUE(Serving(plan, "dp-cpu")->cpu);
   EXPECT_EQ(Serving(plan, "tp")->name, "tp-pp");
   EXPECT_EQ(Serving(plan, "tp")->options, (GroupOptions{.name = "mine", .nvls_priority = 5}));
+}
+
+// The ranks that have the same coordinates as `rank` on the axes outside `along`, by a plain count.
+Ranks GroupByCounting(const std::vector<MeshAxis>& axes, unsigned along, int world, int rank) {
+  const auto outside = [&](int number) {
+    Ranks coordinates;
+    for (int axis = static_cast<int>(axes.size()) - 1; axis >= 0; number /= axes[axis--].size) {
+      if ((along >> axis & 1) == 0) coordinates.push_back(number % axes[axis].size);
+    }
+    return coordinates;
+  };
+  Ranks group;
+  for (int other = 0; other < world; ++other) {
+    if (outside(other) == outside(rank)) group.push_back(other);
+  }
+  return group;
+}
+
+TEST(Mesh, RandomMeshesHaveTheGroupsOfTheirCoordinates) {
+  std::mt19937 random(7);
+  for (int trial = 0; trial < 60; ++trial) {
+    std::vector<MeshAxis> axes;
+    int world = 1;
+    for (int left = 1 + Below(random, 8); left > 0; --left) {
+      axes.push_back({std::string(1, 'a' + left), 1 + Below(random, world > 30 ? 2 : 3)});
+      world *= axes.back().size;
+    }
+    const unsigned along = 1 + Below(random, (1 << axes.size()) - 1);
+    std::vector<std::string> names;
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      if ((along >> axis & 1) != 0) names.push_back(axes[axis].name);
+    }
+    const std::string kind = absl::StrJoin(names, "+");
+    LayoutConfig config = {.world = world, .mesh = axes, .groups = {kind}};
+    config.mesh[Below(random, static_cast<int>(axes.size()))].size = -1;
+    const Layout layout = Make(config);
+    const Mesh mesh = layout.mesh();
+    ASSERT_EQ(mesh.axes(), axes);
+    const int rank = Below(random, world);
+    const Ranks expected = GroupByCounting(axes, along, world, rank);
+    ASSERT_EQ(layout.GroupOf(kind, rank)->ToVector(), expected) << mesh.ToString() << " " << kind;
+    ASSERT_EQ(mesh.Submesh(kind, rank)->ranks().ToVector(), expected);
+    ASSERT_EQ(*mesh.RankAt(*mesh.CoordinatesOf(rank)), rank);
+    const std::vector<Ranks> groups = layout.AllGroups(kind);
+    ASSERT_EQ(groups.size() * expected.size(), world);
+    ASSERT_TRUE(std::ranges::is_sorted(groups));
+    ASSERT_EQ(std::ranges::count(groups, expected), 1);
+  }
+}
+
+TEST(Mesh, GivesCoordinatesNeighborsAndSubmeshesOverAnyRanks) {
+  ASSERT_OK_AND_ASSIGN(const Mesh mesh,
+                       Mesh::Create({{"row", 2}, {"col", -1}}, *Members::Of({1, 2, 4, 7, 8, 11})));
+  EXPECT_EQ(mesh.ToString(), "row:2,col:3");
+  EXPECT_EQ(*mesh.CoordinatesOf(8), (Ranks{1, 1}));
+  EXPECT_EQ(*mesh.RankAt({0, 2}), 4);
+  EXPECT_EQ(*mesh.Neighbor(8, "row", -1), 2);
+  EXPECT_EQ(*mesh.Neighbor(8, "row", 1), std::nullopt);
+  EXPECT_EQ(*mesh.Neighbor(7, "col", -4, Mesh::kWrap), 11);
+  EXPECT_EQ(*mesh.Neighbor(11, "col", INT_MAX), std::nullopt);
+  EXPECT_EQ(*mesh.Submesh("col", 8), *Mesh::Create({{"col", 3}}, *Members::Of({7, 8, 11})));
+  EXPECT_EQ(*mesh.Submesh("col+row", 8), mesh);
+  EXPECT_TRUE(Fails(mesh.CoordinatesOf(3), {"rank 3", "1-2, 4, 7-8, 11"}));
+  EXPECT_TRUE(Fails(mesh.RankAt({2, 0}), {"(2, 0)", "row:2,col:3"}));
+  EXPECT_TRUE(Fails(mesh.RankAt({0}), {"2 coordinates"}));
+  EXPECT_TRUE(Fails(mesh.Neighbor(8, "row+col", 1), {"along one"}));
+  EXPECT_TRUE(Fails(Mesh::Create({{"row", -1}}, Members()), {"no ranks"}));
+  EXPECT_EQ(Make({.world = 16, .tp = 4, .pp = 2}).mesh().ToString(),
+            "pp:2,dp:2,cp:1,gtp_remat:1,tp:4");
+}
+
+TEST(Mesh, ARefusalHasTheNumbersAndWhatWouldWork) {
+  const auto says = [](LayoutConfig config, std::initializer_list<std::string_view> parts) {
+    config.world = 8;
+    return Fails(Layout::Create(std::move(config)), parts);
+  };
+  const std::vector<MeshAxis> good = {{"row", 2}, {"col", 4}};
+  EXPECT_TRUE(says({.mesh = {{"row", 2}, {"col", 3}}},
+                   {"mesh-size: ", "2*3 = 6", "8 ranks", "use col 4, or 6 ranks"}));
+  EXPECT_TRUE(says({.mesh = {{"row", 3}, {"col", -1}}}, {"use row 2 or 4, or 6 or 9 ranks"}));
+  EXPECT_TRUE(says({.mesh = {{"a", -1}, {"b", 2}, {"c", -1}}}, {"2 axes", "product is 4"}));
+  EXPECT_TRUE(says({.mesh = {{"a", INT_MAX}, {"b", INT_MAX}, {"c", INT_MAX}}}, {"product is 8"}));
+  EXPECT_TRUE(
+      says({.mesh = {{"row", 2}, {"row", 4}}}, {"bad-axis: row is repeated", "row:2,row:4"}));
+  EXPECT_TRUE(says({.mesh = {{"row", 0}}}, {"bad-size: ", "-1"}));
+  EXPECT_TRUE(says({.mesh = {{"a+b", 8}}}, {"bad-axis: ", "\"a+b\""}));
+  EXPECT_TRUE(says({.mesh = {{"a-cpu", 8}}}, {"bad-axis: ", "twins"}));
+  EXPECT_TRUE(says({.mesh = std::vector<MeshAxis>(9)}, {"9 axes", "1 to 8"}));
+  EXPECT_TRUE(says({.mesh = good, .groups = {"row+cols"}}, {"bad-group: ", "did you mean col?"}));
+  EXPECT_TRUE(says({.mesh = good, .groups = {"row+row"}}, {"repeats row"}));
+  EXPECT_TRUE(says({.groups = {"tp+dp"}}, {"no mesh"}));
+  EXPECT_TRUE(says({.tp = 2, .mesh = good}, {"mesh-with-sizes: tp"}));
+  EXPECT_TRUE(says({.group_options = {{"tp", {}}}, .mesh = good}, {"bad-option: ", "row, col"}));
+  EXPECT_TRUE(says({.mesh = good, .lanes = {{"tp", "x"}}}, {"bad-lane: ", "row, col"}));
+  EXPECT_TRUE(says({.lanes = {{"row", "x"}}}, {"bad-lane: "}));
+}
+
+TEST(Mesh, KindsHaveLanesOptionsAndTwins) {
+  LayoutConfig config = {.world = 6,
+                         .local_world = 4,
+                         .rank_offset = 2,
+                         .cpu_twins = true,
+                         .mesh = {{"a", 1}, {"b", -1}},
+                         .groups = {"a+b"}};
+  const auto shares = [&](Sharing sharing) {
+    const Plan plan = MakePlan(Make(config), 3, sharing);
+    return Serving(plan, "a+b") == Serving(plan, "b");
+  };
+  EXPECT_FALSE(shares(Sharing::kLanes));
+  EXPECT_TRUE(shares(Sharing::kAll));
+  const auto apart = Make(config).Describe();
+  config.lanes = {{"a+b", "b"}};
+  EXPECT_TRUE(shares(Sharing::kLanes));
+  EXPECT_NE(Make(config).Describe(), apart);
+  config.group_options["b"].cta_policy = 1;
+  EXPECT_FALSE(shares(Sharing::kAll));
+  const Layout layout = Make(config);
+  EXPECT_EQ(layout.Resolve("b+a-cpu"), "a+b-cpu");
+  EXPECT_EQ(layout.Resolve("dp-cp-intra"), std::nullopt);
+  EXPECT_EQ(layout.GroupOf("b-cpu", 3), Members::Range(2, 4));
+  EXPECT_EQ(Make({.world = 2, .lanes = {{"dp", "mine"}}}).LaneOf("dp"), "mine");
+}
+
+TEST(Mesh, PlanningTakesNoMoreMemoryInALargerWorld) {
+  const auto bytes = [](int size) {
+    const size_t before = allocated_bytes;
+    const Layout layout = Make(
+        {.world = 256 * size,
+         .mesh = {{"a", -1}, {"b", 2}, {"c", 2}, {"d", 2}, {"e", 2}, {"f", 2}, {"g", 2}, {"h", 2}},
+         .groups = {"a+c+e+g"}});
+    EXPECT_EQ(Serving(MakePlan(layout, 77, Sharing::kLanes), "a+c+e+g")->members.size(), 16 * size);
+    return allocated_bytes - before;
+  };
+  EXPECT_EQ(bytes(512), bytes(2));
 }
 
 TEST(Domain, CountsEachCommunicatorOnce) {

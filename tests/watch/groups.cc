@@ -2,6 +2,7 @@
 // COUNTxACTION,ACTION,... to repeat some. The actions are in Act.
 
 #include <mpi.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -59,6 +60,14 @@ class Program {
       memory_.pop_back();
     } else if (action == "work") {
       usleep(20'000);
+    } else if (action == "starve") {
+      rlimit limit = {};
+      getrlimit(RLIMIT_NOFILE, &limit);
+      const rlimit none = {0, limit.rlim_max};
+      setrlimit(RLIMIT_NOFILE, &none);
+      const absl::Status destroyed = Act("destroy");
+      setrlimit(RLIMIT_NOFILE, &limit);
+      return destroyed;
     } else if (action == "fork") {
       const pid_t child = fork();
       if (child == 0) _exit(0);

@@ -159,6 +159,44 @@ def test_without_cupti_the_driver_is_unavailable_and_communicators_still_count(w
     assert "limit on multicast objects was not checked" in result.stderr
 
 
+def test_a_leak_that_starts_late_or_strikes_seldom_is_named(watch):
+    assert watch("30xself,destroy 5xself,self,destroy")[0].returncode == 1
+    seldom = "4x" + "self,destroy," * 9 + "self"
+    assert watch(seldom)[0].returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("true", "a limit needs a program"),
+        (f"{GROUPS} allocate", "none was seen"),
+        (f"RANK=0 WORLD_SIZE=2 {GROUPS} self", "only 1 of 2 ranks"),
+        (f"{GROUPS} self; {GROUPS} self starve", "events were lost"),
+        (f'{GROUPS} self; rm -r "$COHORT_WATCH_FOLDER"/.[a-z]*', "events were lost"),
+        (f"{GROUPS} self; setsid {GROUPS} 300xwork 9xself >&- 2>&- &", "outlived the program"),
+    ],
+    ids=["nothing", "no-nccl", "rank", "descriptors", "emptied", "orphan"],
+)
+def test_a_limit_that_could_not_be_checked_fails(script, words):
+    result = launch("sim", 0, WATCH, "--max_communicators=3", "bash", "-c", script)
+    assert result.returncode == 3, result.stderr
+    assert words in result.stderr
+
+
+def test_a_limit_holds_for_an_orphan_that_ends_soon_and_for_one_machine_of_torchruns():
+    for script, status in [
+        (f"(sleep 0.2; {GROUPS} 4xself) &", 1),
+        (f"RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 {GROUPS} self", 0),
+    ]:
+        result = launch("sim", 0, WATCH, "--max_communicators=3", "bash", "-c", script)
+        assert result.returncode == status, result.stderr
+
+
+def test_a_child_that_the_shell_left_to_the_watcher_is_no_orphan():
+    script = f"exec {WATCH} --max_communicators=3 {GROUPS} self 2> >(cat)"
+    assert launch("sim", 0, "bash", "-c", script).returncode == 0
+
+
 def test_either_way_in_is_enough_when_another_tool_has_the_other(watch):
     result, report = watch("self allocate", env={"NCCL_PROFILER_PLUGIN": "/no/theirs.so"})
     (process,) = report["processes"]

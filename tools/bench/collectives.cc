@@ -93,7 +93,7 @@ void Compare(Section& section, const std::string& label, const std::string& what
 }
 
 absl::Status CompareAtSize(const Rig& rig, const std::shared_ptr<Stage>& stage, size_t bytes,
-                           const std::string& label, Section& section) {
+                           const std::string& label, Section& section, bool host_time = true) {
   constexpr int kMostPairs = 2000;
   // Any more, and a call may have to wait for room in NCCL's queues.
   constexpr double kMostQueued = 128;
@@ -117,10 +117,11 @@ absl::Status CompareAtSize(const Rig& rig, const std::shared_ptr<Stage>& stage, 
       left -= batch.spent;
     }
   }
+  Compare(section, label, "bandwidth", "MB/s", bandwidth, kAtLeast);
+  if (!host_time) return absl::OkStatus();
   const double fitting = std::clamp(budget / one.total, 2.0 * kFewestPairs, kMostQueued);
   COHORT_ASSIGN_OR_RETURN(const std::vector<Pair> queued,
                           TimeQueueing(rig, stage, bytes, static_cast<int>(fitting / 2)));
-  Compare(section, label, "bandwidth", "MB/s", bandwidth, kAtLeast);
   Compare(section, label, "host time in a row", "us", queued, kAtMost);
   Compare(section, label, "host time after a wait", "us", after_wait, kAtMost);
   rig.Progress(absl::StrCat(label, ": ", bandwidth.size(), " pairs of batches"));
@@ -136,7 +137,8 @@ Section MeasureCollectives(const Rig& rig) {
       {"Watched is the default; unwatched has Options::watch_streams off. Each ratio is the median "
        "over pairs in alternating order, with its 95% interval. A longer --budget narrows that.",
        "A call after a wait for the GPU finds the processor's caches cold; calls in a row do "
-       "not."}};
+       "not.",
+       "For a warm child, raw NCCL runs on a communicator that was made on its own."}};
   const size_t most = rig.options.max_mib * kMib;
   for (const bool watch : {true, false}) {
     const std::string name = watch ? "watched" : "unwatched";
@@ -157,6 +159,19 @@ Section MeasureCollectives(const Rig& rig) {
       return absl::OkStatus();
     });
   }
+  OnStage(rig, section, "warm child", [&](const std::shared_ptr<Stage>& stage) -> absl::Status {
+    const auto start = [&rig, stage, most]() -> absl::Status {
+      COHORT_ASSIGN_OR_RETURN(stage->registry, rig.NewRegistry({.warm = true}));
+      COHORT_RETURN_IF_ERROR(stage->registry->Initialize({.tp = rig.size}));
+      COHORT_ASSIGN_OR_RETURN(stage->groups[0], stage->registry->Find(kTensor));
+      COHORT_ASSIGN_OR_RETURN(stage->groups[1], stage->registry->Default());
+      COHORT_ASSIGN_OR_RETURN(stage->raw, stage->groups[1].nccl());
+      return stage->tracks[0].Start(rig, most);
+    };
+    COHORT_RETURN_IF_ERROR(rig.Run(start));
+    return CompareAtSize(rig, stage, most, SizeText(most) + ", warm child", section,
+                         /*host_time=*/false);
+  });
   return section;
 }
 

@@ -1,16 +1,17 @@
 // How long each side takes to make, use and destroy a layout's groups, and what it holds for them.
 
-#include <dirent.h>
+#include <mpi.h>
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <future>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tools/bench/sections.h"
 #include "tools/bench/sides.h"
-#include "tools/output.h"
+#include "tools/common/output.h"
 
 namespace cohort::tools {
 namespace {
@@ -39,6 +40,69 @@ Entry Cold(std::string name, const std::shared_ptr<Side>& side) {
             COHORT_RETURN_IF_ERROR(side->Destroy());
             const double destroy = watch.Lap();
             return Values{create + use + destroy, create, use, destroy};
+          }};
+}
+
+Entry Kept(const Rig& rig) {
+  const auto side = std::make_shared<CohortSide>(rig, Options{.keep_idle = 64});
+  return {"kept",
+          side,
+          {"", ": create", ": use", ": recycle", ": without the use"},
+          [side]() -> absl::StatusOr<Values> {
+            Stopwatch watch;
+            COHORT_RETURN_IF_ERROR(side->Create());
+            const double create = watch.Lap();
+            COHORT_RETURN_IF_ERROR(side->Use());
+            const double use = watch.Lap();
+            MPI_Barrier(MPI_COMM_WORLD);  // Or the wait for a peer's use would count.
+            watch.Lap();
+            COHORT_RETURN_IF_ERROR(CohortSide::StatusOf(side->registry().Recycle()));
+            const double recycle = watch.Lap();
+            return Values{create + use + recycle, create, use, recycle, create + recycle};
+          }};
+}
+
+// Of the whole device, for each rank on it, once all ranks have come this far.
+absl::StatusOr<double> MibInUse(const Rig& rig) {
+  size_t free = 0, total = 0;
+  MPI_Barrier(MPI_COMM_WORLD);
+  COHORT_RETURN_IF_ERROR(COHORT_CU(rig.device->driver(), cuMemGetInfo, &free, &total));
+  MPI_Barrier(MPI_COMM_WORLD);
+  return static_cast<double>(total - free) / (1 << 20) / rig.ranks_per_device;
+}
+
+constexpr const char* kMemoryFigure = "memory given back";
+
+Entry Sleeping(const Rig& rig) {
+  const auto side = std::make_shared<CohortSide>(rig, Options());
+  std::vector<Registry::SuspendMode> modes = {Registry::kReleaseCommunicators};
+  if (gpu::nccl::kSuspend.In(rig.nccl->version)) modes.push_back(Registry::kKeepCommunicators);
+  std::vector<std::string> figures;
+  for (const Registry::SuspendMode mode : modes) {
+    const char* const way = mode == Registry::kKeepCommunicators ? ", by NCCL: " : ", by release: ";
+    for (const char* what : {"suspend", "resume", "the first use", kMemoryFigure}) {
+      figures.push_back(absl::StrCat(way, what));
+    }
+  }
+  return {"sleep", side, figures, [&rig, side, modes]() -> absl::StatusOr<Values> {
+            COHORT_RETURN_IF_ERROR(side->Create());
+            COHORT_RETURN_IF_ERROR(side->Use());
+            Values values;
+            for (const Registry::SuspendMode mode : modes) {
+              COHORT_ASSIGN_OR_RETURN(const double awake, MibInUse(rig));
+              Stopwatch watch;
+              COHORT_ASSIGN_OR_RETURN(const Report report, side->registry().Suspend(mode));
+              values.push_back(watch.Lap());
+              COHORT_RETURN_IF_ERROR(CohortSide::StatusOf(report));
+              COHORT_ASSIGN_OR_RETURN(const double asleep, MibInUse(rig));
+              watch.Lap();
+              COHORT_RETURN_IF_ERROR(side->registry().Resume());
+              values.push_back(watch.Lap());
+              COHORT_RETURN_IF_ERROR(side->Use());
+              values.insert(values.end(), {watch.Lap(), awake - asleep});
+            }
+            COHORT_RETURN_IF_ERROR(side->Destroy());
+            return values;
           }};
 }
 
@@ -100,6 +164,8 @@ Entry Reconfiguring(const Rig& rig) {
 
 Entry NewEntry(const Rig& rig, const std::string& name) {
   if (name == "background") return Background(rig);
+  if (name == "kept") return Kept(rig);
+  if (name == "sleep") return Sleeping(rig);
   if (name == "reconfigure") return Reconfiguring(rig);
   if (name == "raw-in-turn") return Cold(name, NewRawSide(rig, RawWay::kInTurn));
   if (name == "raw-grouped") return Cold(name, NewRawSide(rig, RawWay::kGrouped));
@@ -108,7 +174,8 @@ Entry NewEntry(const Rig& rig, const std::string& name) {
   if (name == "pytorch-async") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kAsync));
   if (name == "pytorch-split") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kSplit));
   const Sharing sharing = name == "sharing-all" ? Sharing::kAll : Sharing::kLanes;
-  return Cold(name, std::make_shared<CohortSide>(rig, Options{.sharing = sharing}));
+  return Cold(
+      name, std::make_shared<CohortSide>(rig, Options{.sharing = sharing, .warm = name == "warm"}));
 }
 
 std::function<absl::Status()> MakeAndUse(const std::shared_ptr<Side>& side) {
@@ -124,12 +191,10 @@ bool HasFootprint(const std::string& name) {
 
 absl::StatusOr<double> CountEntries(pid_t pid, const char* folder) {
   const std::string path = absl::StrCat("/proc/", pid, "/", folder);
-  DIR* directory = opendir(path.c_str());
-  if (directory == nullptr) return absl::ErrnoToStatus(errno, path);
-  int count = 0;
-  while (readdir(directory) != nullptr) ++count;
-  closedir(directory);
-  return count;
+  std::error_code error;
+  const std::filesystem::directory_iterator entries(path, error);
+  if (error) return absl::ErrnoToStatus(error.value(), path);
+  return std::ranges::distance(entries);
 }
 
 constexpr std::array<std::pair<const char*, const char*>, 3> kHeld = {
@@ -137,12 +202,10 @@ constexpr std::array<std::pair<const char*, const char*>, 3> kHeld = {
 
 // In the order of kHeld. Only differences mean anything.
 absl::StatusOr<Values> Held(const Rig& rig, pid_t pid) {
-  size_t free = 0, total = 0;
-  COHORT_RETURN_IF_ERROR(COHORT_CU(rig.device->driver(), cuMemGetInfo, &free, &total));
+  COHORT_ASSIGN_OR_RETURN(const double memory, MibInUse(rig));
   COHORT_ASSIGN_OR_RETURN(const double descriptors, CountEntries(pid, "fd"));
   COHORT_ASSIGN_OR_RETURN(const double threads, CountEntries(pid, "task"));
-  return Values{static_cast<double>(total - free) / (1 << 20) / rig.ranks_per_device, descriptors,
-                threads};
+  return Values{memory, descriptors, threads};
 }
 
 class Contest {
@@ -170,7 +233,8 @@ class Contest {
       ForEach(section, [&](Entry& entry) -> absl::Status {
         COHORT_ASSIGN_OR_RETURN(const auto times, rig_.Measure(entry.repetition));
         for (size_t i = 0; i < entry.figures.size(); ++i) {
-          section.Add(entry.name + entry.figures[i], "ms", times.most[i]);
+          section.Add(entry.name + entry.figures[i],
+                      entry.figures[i].ends_with(kMemoryFigure) ? "MiB" : "ms", times.most[i]);
         }
         rig_.Progress(absl::StrFormat("%d/%d %s: %.1f ms", turn, rig_.options.repetitions,
                                       entry.name, times.most[0]));
@@ -187,7 +251,9 @@ class Contest {
     faster("sharing-all", "raw-in-turn", 4, 0);
     section.Compare("cohort / raw-grouped", "cohort", "raw-grouped", kAtMost, Target(1.1, 1.1));
     section.Compare("cohort / raw-single", "cohort", "raw-single", kAtMost, {});
-    faster("cohort", "pytorch", 3, 1.6);
+    faster("cohort", "pytorch", rig_.on_switch ? 2.9 : 3, rig_.on_switch ? 2.7 : 1.6);
+    faster("warm", "pytorch", rig_.on_switch ? 12 : 10, rig_.on_switch ? 5 : 6);
+    faster("kept: without the use", "pytorch", 200, 200);
     faster("cohort", "pytorch-split", 1, 1);
     faster("sharing-all", "pytorch", 0, 0);
     faster("background", "pytorch", 4, 2);
@@ -289,8 +355,9 @@ class Contest {
 }  // namespace
 
 std::vector<std::string> SideNames() {
-  return {"cohort",      "sharing-all", "background", "reconfigure",   "raw-in-turn",
-          "raw-grouped", "raw-single",  "pytorch",    "pytorch-async", "pytorch-split"};
+  return {"cohort",      "sharing-all",   "warm",         "kept",        "background",
+          "reconfigure", "sleep",         "raw-in-turn",  "raw-grouped", "raw-single",
+          "pytorch",     "pytorch-async", "pytorch-split"};
 }
 
 void MeasureLifecycle(const Rig& rig, const Lifecycle& wanted,

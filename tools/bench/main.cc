@@ -13,10 +13,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "tools/bench/sections.h"
-#include "tools/cli.h"
-#include "tools/layout_flags.h"
-#include "tools/mpi_job.h"
-#include "tools/output.h"
+#include "tools/common/cli.h"
+#include "tools/common/layout_flags.h"
+#include "tools/common/mpi_job.h"
+#include "tools/common/output.h"
 #include "topology/plan.h"
 #include "topology/version.h"
 
@@ -33,34 +33,49 @@ double HeapKib() {
   return static_cast<double>(heap.uordblks + heap.hblkhd) / 1024;
 }
 
-Section MeasurePlanning() {
-  constexpr int kWorld = 131072, kSamples = 101;
-  Section section = {
-      "planning",
-      "One rank's plan in a world of 131,072",
-      {"tp 8, pp 16, cp 2, ep 64, etp 1; from the config to the communicators, for "
-       "ranks spread over the world. Memory is the heap that layout and plan hold."}};
+// `suffix` follows the names of the figures.
+void MeasurePlans(const LayoutConfig& config, const std::string& suffix, Section& section) {
+  constexpr int kSamples = 101;
   // Each is kept, or the next would be built from the allocator's cache, which counts as in use.
   std::vector<std::pair<internal::Layout, internal::Plan>> plans;
   plans.reserve(kSamples);
   for (int i = 0; i < kSamples; ++i) {
     const double before = HeapKib();
     Stopwatch watch;
-    const auto layout =
-        internal::Layout::Create({.world = kWorld, .tp = 8, .pp = 16, .cp = 2, .ep = 64, .etp = 1});
+    const auto layout = internal::Layout::Create(config);
     if (!layout.ok()) {
       section.failed.emplace_back("planning", layout.status());
-      return section;
+      return;
     }
-    const int rank = i * (kWorld - 1) / (kSamples - 1);
+    const int rank = i * (*config.world - 1) / (kSamples - 1);
     plans.emplace_back(*layout, internal::MakePlan(*layout, rank, Sharing::kLanes));
     const double took = watch.Lap(), held = HeapKib() - before;
-    section.Add("time", "us", took * 1000);
-    section.Add("memory", "KiB", held);
+    section.Add("time" + suffix, "us", took * 1000);
+    section.Add("memory" + suffix, "KiB", held);
   }
-  section.comparisons = {
-      {"time in ms", *section.MedianOf("time") / 1000, Comparison::kAtMost, 1},
-      {"memory in MiB", *section.MedianOf("memory") / 1024, Comparison::kAtMost, 1}};
+  section.comparisons.push_back(
+      {"time in ms" + suffix, *section.MedianOf("time" + suffix) / 1000, Comparison::kAtMost, 1});
+  section.comparisons.push_back({"memory in MiB" + suffix,
+                                 *section.MedianOf("memory" + suffix) / 1024, Comparison::kAtMost,
+                                 1});
+}
+
+Section MeasurePlanning() {
+  constexpr int kWorld = 131072;
+  Section section = {
+      "planning",
+      "One rank's plan in a world of 131,072",
+      {"tp 8, pp 16, cp 2, ep 64, etp 1, and a mesh of 5 axes with 4 further kinds; from the "
+       "config "
+       "to the communicators, for ranks spread over the world. Memory is the heap that layout and "
+       "plan hold."}};
+  MeasurePlans({.world = kWorld, .tp = 8, .pp = 16, .cp = 2, .ep = 64, .etp = 1}, "", section);
+  MeasurePlans(
+      {.world = kWorld,
+       .mesh = {{"pipe", 16}, {"replica", -1}, {"shard", 64}, {"context", 2}, {"tensor", 8}},
+       .groups = {"replica+shard", "shard+context", "pipe+shard+tensor",
+                  "pipe+replica+shard+context+tensor"}},
+      ", mesh", section);
   return section;
 }
 
@@ -73,12 +88,16 @@ Setting DescribeRig(const Rig& rig) {
       {"device", name.data()},
       {"cuda", absl::StrCat(driver.version / 1000, ".", driver.version % 1000 / 10)},
       {"nccl", absl::StrCat(gpu::NcclVersionText(rig.nccl->version), " from ", rig.nccl->path)},
-      {"ranks", absl::StrCat(rig.size, rig.ranks_per_device > 1
-                                           ? absl::StrCat("; ", rig.ranks_per_device,
-                                                          " share one GPU over loopback sockets")
-                                           : ", each with its own GPU")},
-      {"layout", absl::StrFormat("tp %d, pp %d, cp %d, ep %d, etp %d", layout.tp, layout.pp,
-                                 layout.cp, layout.ep, layout.etp.value_or(layout.tp))},
+      {"ranks",
+       absl::StrCat(rig.size, rig.ranks_per_device > 1
+                                  ? absl::StrCat("; ", rig.ranks_per_device, " share one GPU",
+                                                 rig.on_switch ? " on the emulated switch"
+                                                               : " over loopback sockets")
+                                  : ", each with its own GPU")},
+      {"layout", !layout.mesh.empty()
+                     ? MeshText(rig.layout.mesh().axes())
+                     : absl::StrFormat("tp %d, pp %d, cp %d, ep %d, etp %d", layout.tp, layout.pp,
+                                       layout.cp, layout.ep, layout.etp.value_or(layout.tp))},
   };
 }
 
@@ -106,11 +125,10 @@ class Publisher {
   }
 
   // The exit status, which is the same on every rank.
-  int Finish(const BenchOptions& options) {
+  int Finish(const BenchOptions& options, const Lockstep& lockstep) {
     if (IsStandardOutput(json_)) Write();
     const Fuse fuse = MeetingFuse(options);
-    MPI_Bcast(&status_, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    return status_;
+    return *lockstep.FromFirstRank(status_);
   }
 
  private:
@@ -152,7 +170,7 @@ void AddFlags(CommandLine& cli, BenchOptions& options) {
 
 // Ranks that take different steps would wait for one another without end.
 absl::Status CheckSameWork(const std::vector<std::string>& sections, const BenchOptions& options,
-                           const internal::Layout& layout) {
+                           const internal::Layout& layout, const Lockstep& lockstep) {
   std::map<std::string, std::string> work = layout.Describe();
   work.insert({{"sections", absl::StrJoin(sections, ",")},
                {"sides", absl::StrJoin(options.sides, ",")},
@@ -162,14 +180,7 @@ absl::Status CheckSameWork(const std::vector<std::string>& sections, const Bench
                {"max_mib", absl::StrCat(options.max_mib)},
                {"channels", absl::StrCat(options.channels)}});
   const Fuse fuse = MeetingFuse(options);
-  for (const auto& [name, mine] : work) {
-    int differs = FromFirstRank(mine) != mine ? 1 : 0;
-    MPI_Allreduce(MPI_IN_PLACE, &differs, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-    if (differs == 0) continue;
-    return absl::InvalidArgumentError(absl::StrCat("the ranks disagree on ", name, ", which is \"",
-                                                   mine, "\" here; give all the same flags"));
-  }
-  return absl::OkStatus();
+  return lockstep.CheckSame(work, "give all the same flags");
 }
 
 int Main(int argc, char** argv) {
@@ -191,40 +202,39 @@ int Main(int argc, char** argv) {
   // Every rank says why, since mpirun may end rank 0 before it could.
   const auto refuse = [&](const absl::Status& why) { return cli.Fail(why, kExitUsage); };
   if (sections.empty() || options.sides.empty()) {
-    return refuse(
-        absl::InvalidArgumentError(absl::StrCat(sections.empty() ? "--sections" : "--sides",
-                                                " is empty; name some, or leave it out for all")));
+    return refuse(Usage(sections.empty() ? "--sections" : "--sides",
+                        " is empty; name some, or leave it out for all"));
   }
   if (cli.Given("sharing")) {
-    return refuse(absl::InvalidArgumentError(
-        "both ways of sharing are sides here: use --sides=cohort or --sides=sharing-all"));
+    return refuse(
+        Usage("both ways of sharing are sides here: use --sides=cohort or --sides=sharing-all"));
   }
   if (!options.trace.empty() &&
       (!wants("cycles") || std::ranges::count(options.sides, "cohort") == 0)) {
-    return refuse(
-        absl::InvalidArgumentError("--trace needs the section cycles and the side cohort"));
+    return refuse(Usage("--trace needs the section cycles and the side cohort"));
   }
   if (first_rank) {
     const absl::Status writable =
         CheckReports({{"--json", json}, {"--trace", options.trace}}, {layout_flags.path()});
     if (!writable.ok()) return refuse(writable);
   }
-  absl::StatusOr<LayoutConfig> config = layout_flags.Load();
+  std::vector<std::string> notes;
+  absl::StatusOr<LayoutConfig> config = layout_flags.Load(&notes);
   if (!config.ok()) return refuse(config.status());
+  for (const std::string& note : notes) {
+    if (first_rank) cli.Note(note);
+  }
 
   const auto job = MpiJob::Start(options.share_gpu, options.deadline);
-  if (!job.ok()) return cli.Fail(job.status(), kExitFailure);
+  if (!job.ok()) return cli.Fail(job.status(), MpiJob::ExitStatus(job.status()));
   const int ranks = (*job)->size();
   if (!layout_flags.given()) config = StandardLayout(ranks);
-  if (config->world.value_or(ranks) != ranks) {
-    return refuse(absl::InvalidArgumentError(absl::StrCat("the layout is for ", *config->world,
-                                                          " ranks, but ", ranks, " were started")));
-  }
-  config->world = ranks;
   config->cpu_twins = false;
-  const auto layout = internal::Layout::Create(*config);
+  const auto layout = LayoutFor(*config, ranks);
   if (!layout.ok()) return refuse(layout.status());
-  if (const absl::Status same = CheckSameWork(sections, options, *layout); !same.ok()) {
+  Mailbox& mailbox = (*job)->NewMailbox(/*tag=*/100);  // The raw sides use the lowest tags.
+  const Lockstep lockstep(mailbox, **job, AwaitRank);
+  if (const absl::Status same = CheckSameWork(sections, options, *layout, lockstep); !same.ok()) {
     return refuse(same);
   }
 
@@ -232,8 +242,8 @@ int Main(int argc, char** argv) {
   publisher.Describe({{"cohort", std::string(kVersion)}});
   const bool lifecycle = wants("cycles") || wants("footprint");
   const bool needs_gpu = lifecycle || wants("collectives") || wants("overlap");
-  const absl::StatusOr<Rig> rig =
-      needs_gpu ? Rig::Open(options, *layout, **job) : absl::StatusOr<Rig>(absl::CancelledError());
+  const absl::StatusOr<Rig> rig = needs_gpu ? Rig::Open(options, *layout, **job, lockstep)
+                                            : absl::StatusOr<Rig>(absl::CancelledError());
   if (absl::IsInvalidArgument(rig.status())) return refuse(rig.status());
   if (rig.ok()) publisher.Describe(DescribeRig(*rig));
   if (wants("planning") && first_rank) publisher.Publish(MeasurePlanning());
@@ -250,7 +260,7 @@ int Main(int argc, char** argv) {
                        .title = "The other sections need a GPU and NCCL",
                        .failed = {{"start", rig.status()}}});
   }
-  const int status = publisher.Finish(options);
+  const int status = publisher.Finish(options, lockstep);
   if (status == kExitClean || !rig.ok()) return status;
   // A failed side may have left a thread inside NCCL or MPI, on which a shutdown would wait.
   const Fuse fuse = MeetingFuse(options);

@@ -14,11 +14,9 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "absl/time/clock.h"
 #include "tools/bench/sides.h"
-#include "tools/output.h"
+#include "tools/common/output.h"
 
 namespace cohort::tools {
 
@@ -28,18 +26,15 @@ namespace {
 
 constexpr int kChildDescriptor = 3;
 
-// Every group of every kind, as JSON.
-std::string KindsOf(const internal::Layout& layout) {
-  std::vector<std::string> kinds;
+// Every group of every kind.
+Json KindsOf(const internal::Layout& layout) {
+  Json kinds;
   for (const std::string& kind : layout.kinds()) {
-    std::vector<std::string> groups;
-    for (std::vector<int>& ranks : layout.AllGroups(kind)) {
-      std::ranges::sort(ranks);
-      groups.push_back(absl::StrCat("[", absl::StrJoin(ranks, ","), "]"));
-    }
-    kinds.push_back(absl::StrCat("[", absl::StrJoin(groups, ","), "]"));
+    std::vector<std::vector<int>> groups = layout.AllGroups(kind);
+    std::ranges::for_each(groups, std::ranges::sort);
+    kinds.push_back(groups);
   }
-  return absl::StrCat("[", absl::StrJoin(kinds, ","), "]");
+  return kinds;
 }
 
 class PyTorchSide : public Side {
@@ -50,26 +45,25 @@ class PyTorchSide : public Side {
   absl::Status Start(const std::shared_ptr<Side>& self) override {
     std::array<char, 256> name = {};
     gethostname(name.data(), name.size() - 1);
-    const std::string host = QuoteJson(Shared(rig_.one_machine ? "127.0.0.1" : name.data()));
+    const Json host = Shared(rig_.one_machine ? "127.0.0.1" : name.data());
     const auto prepare = [this, self, host]() -> absl::Status {
       COHORT_RETURN_IF_ERROR(spawned_);
-      COHORT_ASSIGN_OR_RETURN(
-          versions_,
-          Ask("prepare",
-              absl::StrCat(",", rig_.rank, ",", rig_.size, ",", rig_.device->ordinal(), ",",
-                           absl::ToDoubleSeconds(Patience()), Flag(PyTorchWay::kSplit))));
+      COHORT_ASSIGN_OR_RETURN(versions_,
+                              Ask("prepare", rig_.rank, rig_.size, rig_.device->ordinal(),
+                                  absl::ToDoubleSeconds(Patience()), way_ == PyTorchWay::kSplit));
       if (rig_.rank != 0) return absl::OkStatus();
-      COHORT_ASSIGN_OR_RETURN(port_, Ask("listen", "," + host));
+      COHORT_ASSIGN_OR_RETURN(port_, Ask("listen", host));
       return absl::OkStatus();
     };
     COHORT_RETURN_IF_ERROR(rig_.Run(prepare));
-    const std::string arguments =
-        absl::StrCat(",", host, ",", Shared(port_), ",", KindsOf(rig_.layout));
-    return rig_.Run([this, self, arguments] { return Ask("connect", arguments).status(); });
+    const Json port = Shared(std::strtol(port_.c_str(), nullptr, 10));
+    return rig_.Run([this, self, host, port] {
+      return Ask("connect", host, port, KindsOf(rig_.layout)).status();
+    });
   }
 
   absl::Status Create() override { return Ask("create").status(); }
-  absl::Status Use() override { return Ask("use", Flag(PyTorchWay::kAsync)).status(); }
+  absl::Status Use() override { return Ask("use", way_ == PyTorchWay::kAsync).status(); }
   absl::Status Destroy() override { return Ask("destroy").status(); }
   absl::Status Stop() override { return Ask("stop").status(); }
 
@@ -83,12 +77,11 @@ class PyTorchSide : public Side {
   }
 
  private:
-  std::string Shared(std::string text) const {
+  Json Shared(const Json& value) const {
     const Fuse fuse = MeetingFuse(rig_.options);
-    return FromFirstRank(std::move(text));
+    return *rig_.lockstep.FromFirstRank(value);
   }
 
-  std::string Flag(PyTorchWay way) const { return way_ == way ? ",true" : ",false"; }
   absl::Duration Patience() const { return std::min(rig_.options.deadline, absl::Hours(24)); }
 
   absl::Status Spawn() {
@@ -121,9 +114,10 @@ class PyTorchSide : public Side {
   }
 
   // A child that fails is ended, so that it takes nothing from the sides that go on.
-  absl::StatusOr<std::string> Ask(std::string_view method, const std::string& arguments = "") {
+  template <typename... Arguments>
+  absl::StatusOr<std::string> Ask(const char* method, const Arguments&... arguments) {
     absl::StatusOr<std::string> answer =
-        Exchange(absl::StrCat("[", QuoteJson(method), arguments, "]\n"));
+        Exchange(JsonText(Json::array({method, arguments...}), -1));
     if (!answer.ok()) End();
     return answer;
   }
@@ -136,8 +130,8 @@ class PyTorchSide : public Side {
       request.remove_prefix(std::max<ssize_t>(sent, 0));
     }
     std::string line;
-    for (const absl::Time limit = absl::Now() + Patience(); !line.ends_with('\n');) {
-      const int64_t left = absl::ToInt64Milliseconds(limit - absl::Now());
+    for (const internal::Instant limit = internal::Now() + Patience(); !line.ends_with('\n');) {
+      const int64_t left = absl::ToInt64Milliseconds(limit - internal::Now());
       if (left <= 0) return absl::DeadlineExceededError("PyTorch did not answer; see --deadline");
       pollfd readable = {socket_, POLLIN, 0};
       if (poll(&readable, 1, static_cast<int>(left)) <= 0) continue;

@@ -2,17 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "tools/cli.h"
-#include "tools/output.h"
+#include "tools/common/cli.h"
+#include "tools/common/output.h"
 
 namespace cohort::tools {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 // Four significant digits, and never an exponent.
 std::string Number(double value) {
@@ -117,7 +114,7 @@ std::string ToJson(const Setting& setting, const std::vector<Section>& sections)
   Json json = {{"format_version", 1}, {"setting", Json::object()}, {"sections", Json::object()}};
   for (const auto& [name, value] : setting) json["setting"][name] = value;
   for (const Section& section : sections) json["sections"][section.name] = SectionJson(section);
-  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return JsonText(json);
 }
 
 double Median(std::vector<double> samples) {

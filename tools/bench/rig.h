@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -8,11 +7,13 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/clock.h"
 #include "gpu/device.h"
 #include "gpu/nccl.h"
 #include "gpu/nccl_settings.h"
 #include "pg/registry.h"
-#include "tools/mpi_job.h"
+#include "tools/common/mailbox.h"
+#include "tools/common/mpi_job.h"
 #include "topology/layout.h"
 
 namespace cohort::tools {
@@ -36,12 +37,12 @@ class Stopwatch {
  public:
   // The milliseconds since the last lap, or the start.
   double Lap() {
-    const auto before = std::exchange(last_, std::chrono::steady_clock::now());
-    return std::chrono::duration<double, std::milli>(last_ - before).count();
+    const internal::Instant before = std::exchange(last_, internal::Now());
+    return absl::ToDoubleMilliseconds(last_ - before);
   }
 
  private:
-  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+  internal::Instant last_ = internal::Now();
 };
 
 // What every measurement on the GPU needs. Whatever takes a step is collective over all ranks.
@@ -53,7 +54,8 @@ struct Rig {
   };
 
   // Gives every rank the same failure.
-  static absl::StatusOr<Rig> Open(BenchOptions options, internal::Layout layout, const MpiJob& job);
+  static absl::StatusOr<Rig> Open(BenchOptions options, internal::Layout layout, const MpiJob& job,
+                                  const Lockstep& lockstep);
 
   // Starts `step` on all ranks at once, with the device current, and gives all the same outcome. A
   // step that hangs is left behind on its thread, so it must own whatever it uses.
@@ -69,10 +71,12 @@ struct Rig {
 
   BenchOptions options;
   internal::Layout layout;
+  const Lockstep& lockstep;
   int rank = 0;
   int size = 1;
   int ranks_per_device = 1;
   bool one_machine = true;
+  bool on_switch = false;  // Under cohort-switch.
   std::shared_ptr<const gpu::Device> device = {};
   const gpu::Nccl* nccl = nullptr;
   gpu::NcclEnvironment nccl_environment = {};
@@ -81,8 +85,8 @@ struct Rig {
 // Hold one around MPI calls outside a step, or a frozen rank would keep the others there.
 Fuse MeetingFuse(const BenchOptions& options);
 
-// Rank 0's text, on every rank. It needs a MeetingFuse.
-std::string FromFirstRank(std::string text);
+// The wait of a Lockstep that never gives up, and so needs a MeetingFuse.
+absl::Status AwaitRank(int from, absl::FunctionRef<bool()> arrived);
 
 // Keeps an object that has failed from ever being destroyed, which might hang.
 void SetAside(std::shared_ptr<void> object);

@@ -215,6 +215,7 @@ absl::Status CohortSide::Stop() {
 std::string CohortSide::Describe() const {
   return absl::StrCat(options_.sharing == Sharing::kAll ? "Cohort, sharing across lanes; "
                                                         : "Cohort, sharing within lanes; ",
+                      options_.warm ? "split from warm parents; " : "",
                       Counts(NeedsOf(rig_, options_.sharing)));
 }
 

@@ -3,37 +3,35 @@
 // say who is silent.
 #include "tools/doctor/checkup.h"
 
-#include <dlfcn.h>
-#include <mpi.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <climits>
-#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
-#include <list>
 #include <mutex>
-#include <thread>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
-#include "absl/time/clock.h"
+#include "base/clock.h"
+#include "base/launcher.h"
 #include "gpu/device.h"
 #include "gpu/nccl.h"
 #include "gpu/nccl_settings.h"
 #include "nvls/capability.h"
-#include "nvls/witness.h"
-#include "pg/mpi.h"
 #include "pg/registry.h"
+#include "tools/common/mailbox.h"
 #include "tools/doctor/judge.h"
 #include "topology/names.h"
 #include "topology/plan.h"
 #include "topology/version.h"
+#include "witness/witness.h"
 
 namespace cohort::tools::doctor {
 namespace {
+
+using internal::Instant;
+using internal::Now;
 
 // For a message to arrive, beyond the time that its sender may work.
 constexpr absl::Duration kSlack = absl::Seconds(3);
@@ -46,10 +44,6 @@ constexpr const char* kOtherSettings[] = {
     "NCCL_IB_DISABLE",      "NCCL_NO_CACHE",    "NCCL_MULTI_RANK_GPU_ENABLE",
     "NCCL_NVLS_ENABLE",     "NCCL_P2P_DISABLE", "NCCL_SOCKET_IFNAME"};
 
-std::string Environment(const char* name) {
-  return std::string(absl::NullSafeStringView(std::getenv(name)));
-}
-
 // The file behind any links, whose name often holds the full version.
 std::string RealPath(const std::string& path) {
   char real[PATH_MAX];
@@ -59,7 +53,7 @@ std::string RealPath(const std::string& path) {
 // One rank's part. Run is for the main thread, and the stages for its worker.
 class Examiner {
  public:
-  Examiner(const Request& request, const internal::Layout& layout, const MpiJob& job)
+  Examiner(const Request& request, const internal::Layout& layout, const Job& job)
       : request_(request), layout_(layout), job_(job) {}
 
   absl::Duration LimitOf(std::string_view stage) const {
@@ -70,23 +64,13 @@ class Examiner {
 
   // Gives all facts so far. If they include "stuck", this object must never be destroyed.
   Facts Run(const std::string& stage) {
-    std::unique_lock lock(mutex_);
-    done_ = false;
-    std::thread worker([this, stage] {
+    const bool in_time = RunWithin(LimitOf(stage), [this, stage] {
       if (stage == "survey") Survey();
       if (stage == "slots") MeasureSlots();
       if (stage == "trial") Trial();
-      const std::lock_guard finishing(mutex_);
-      done_ = true;
-      finished_.notify_one();
     });
-    const auto limit = absl::ToChronoMilliseconds(std::min(LimitOf(stage), absl::Hours(24)));
-    if (finished_.wait_for(lock, limit, [this] { return done_; })) {
-      worker.join();
-    } else {
-      worker.detach();
-      facts_["stuck"] = doing_;
-    }
+    const std::lock_guard lock(mutex_);
+    if (!in_time) facts_["stuck"] = doing_;
     return facts_;
   }
 
@@ -121,8 +105,8 @@ class Examiner {
     SurveyLimits();
     SurveyGpu(environment);
     Doing("loading CUPTI");
-    const nvls::Snapshot held = nvls::Witness().Take();
-    if (device_ && Passed("cupti.error", held[nvls::Resource::kMulticastObjects].status())) {
+    const witness::Snapshot held = witness::Witness().Take();
+    if (device_ && Passed("cupti.error", held[witness::Resource::kMulticastObjects].status())) {
       Note("cupti", "available");
     }
     // A layout for another job's size is judged by the rank that takes this one's place.
@@ -133,7 +117,7 @@ class Examiner {
         [](const auto& one) { return one.members.size() > 1 && !one.cpu; });
     Note("layout.communicators", communicators);
     // One more is for the default group.
-    Note("descriptors.needed", held[nvls::Resource::kDescriptors].value_or(0) +
+    Note("descriptors.needed", held[witness::Resource::kDescriptors].value_or(0) +
                                    (communicators + 1) * kDescriptorsForEachCommunicator);
   }
 
@@ -142,15 +126,7 @@ class Examiner {
     char host[256] = {};
     gethostname(host, sizeof host - 1);
     Note("node", host);
-    char version[MPI_MAX_LIBRARY_VERSION_STRING] = {};
-    int length = 0;
-    MPI_Get_library_version(version, &length);
-    // The rest names whoever built it.
-    const std::string_view text = version;
-    Note("mpi.version", text.substr(0, text.find_first_of(",\n")));
-    if (Dl_info info; dladdr(dlsym(RTLD_DEFAULT, "PMPI_Init_thread"), &info) != 0) {
-      Note("mpi.path", RealPath(info.dli_fname));
-    }
+    for (const auto& [name, value] : job_.Describe()) Note(name, value);
   }
 
   void SurveySettings(const gpu::NcclEnvironment& environment) {
@@ -180,6 +156,7 @@ class Examiner {
     const absl::StatusOr<const gpu::Nccl*> nccl = gpu::Nccl::Load();
     if (nccl.ok()) {
       Note("nccl.version", gpu::NcclVersionText((*nccl)->version));
+      Note("nccl.code", (*nccl)->version);
       Note("nccl.path", RealPath((*nccl)->path));
     }
     Doing("starting the CUDA driver");
@@ -195,8 +172,9 @@ class Examiner {
     Passed("nccl.error", nccl.status());
 
     Doing("opening the GPU");
-    unsigned place = 0;
-    if (!absl::SimpleAtoi(Environment("OMPI_COMM_WORLD_LOCAL_RANK"), &place)) place = job_.rank();
+    const internal::Launcher* const launcher = internal::FindLauncher();
+    const int place =
+        launcher && launcher->local_rank() >= 0 ? launcher->local_rank() : job_.rank();
     const auto opened = gpu::Device::Open(job_.device().value_or(place % count));
     if (!Passed("gpu.error", opened.status())) return;
     device_ = *opened;
@@ -208,8 +186,8 @@ class Examiner {
     }
   }
 
-  void NoteLeft(const std::string& name, const nvls::Witness& witness) {
-    const int64_t left = witness.Take()[nvls::Resource::kMulticastObjects].value_or(0);
+  void NoteLeft(const std::string& name, const witness::Witness& witness) {
+    const int64_t left = witness.Take()[witness::Resource::kMulticastObjects].value_or(0);
     if (left > 0) Note(name, absl::StrCat(left, " multicast object(s) are still held"));
   }
 
@@ -217,7 +195,7 @@ class Examiner {
     Doing("measuring multicast slots");
     if (device_ == nullptr) return Note("slots.error", "there is no GPU");
     if (!Passed("slots.error", nvls::MulticastSupport(*device_))) return;
-    const nvls::Witness witness;
+    const witness::Witness witness;
     const nvls::Probe probe = nvls::ProbeSlots(device_, kMostSlots);
     if (probe.failure == nvls::BindFailure::kSlotsExhausted) {
       Note("slots.free", probe.slots);
@@ -286,17 +264,23 @@ class Examiner {
     for (const Report& report : {registry.Destroy(), registry.Release({all})}) {
       COHORT_RETURN_IF_ERROR(report.forced);
       if (!report.clean()) Note("trial.left", report.ToString());
+      if (registry.info().backend == Backend::kNccl && report.verified && !report.verified->ok()) {
+        Note("trial.unchecked", report.verified->message());
+      }
     }
     return absl::OkStatus();
   }
 
   void Trial() {
     Doing("making the trial's registry");
-    const nvls::Witness witness;
+    const witness::Witness witness;
     Scratch scratch;
     Options options = request_.options;
     options.device = job_.device();
-    const auto registry = Registry::Create(MpiBootstrap(MPI_COMM_WORLD), options);
+    options.nvls.verify = true;
+    absl::StatusOr<std::unique_ptr<Bootstrap>> bootstrap = job_.NewBootstrap();
+    if (!Passed("trial.error", bootstrap.status())) return;
+    const auto registry = Registry::Create(*std::move(bootstrap), options);
     if (!Passed("trial.error", Refusable("Create", registry.status()))) return;
     Note("trial.backend", BackendName((*registry)->info().backend));
     if (const absl::Status status = Exercise(**registry, scratch); !Passed("trial.error", status)) {
@@ -304,7 +288,7 @@ class Examiner {
       return;
     }
     NoteLeft("trial.left", witness);
-    if (const auto made = witness.Take()[nvls::Resource::kBindingsMade]; made.ok() && device_) {
+    if (const auto made = witness.Take()[witness::Resource::kBindingsMade]; made.ok() && device_) {
       Note("trial.multicast_bindings", *made);
     }
     Note("trial", "completed");
@@ -312,106 +296,55 @@ class Examiner {
 
   const Request& request_;
   const internal::Layout& layout_;
-  const MpiJob& job_;
+  const Job& job_;
   std::shared_ptr<const gpu::Device> device_;
 
   std::mutex mutex_;
-  std::condition_variable finished_;
-  bool done_ = false;
   std::string doing_ = "starting";
   Facts facts_;
 };
 
-// Facts between ranks. A message that fails is one that never arrives.
-class Post {
- public:
-  void Send(int to, const Facts& facts) {
-    Parcel& parcel = outgoing_.emplace_back();
-    for (const auto& [name, value] : facts) {
-      parcel.bytes.append(name).append(1, '\0').append(value.c_str()).append(1, '\0');
+// The facts of `senders` ranks, or those that came in time.
+std::map<int, Facts> Receive(Mailbox& mailbox, size_t senders, Instant until) {
+  std::map<int, Facts> received;
+  for (internal::Backoff backoff; received.size() < senders && Now() < until;) {
+    if (const std::optional<Mailbox::Message> message = mailbox.Poll()) {
+      received[message->from] = message->value.get<Facts>();
+    } else {
+      backoff.Pause();
     }
-    MPI_Isend(parcel.bytes.data(), std::ssize(parcel.bytes), MPI_BYTE, to, kTag, MPI_COMM_WORLD,
-              &parcel.request);
   }
+  return received;
+}
 
-  // The messages of `senders` ranks, or those that came in time.
-  std::map<int, Facts> Receive(size_t senders, absl::Time until) {
-    std::map<int, Facts> received;
-    while (received.size() < senders && absl::Now() < until) {
-      int found = 0;
-      MPI_Status status;
-      MPI_Iprobe(MPI_ANY_SOURCE, kTag, MPI_COMM_WORLD, &found, &status);
-      if (found != 0) {
-        int size = 0;
-        MPI_Get_count(&status, MPI_BYTE, &size);
-        Parcel& parcel = incoming_.emplace_back(Parcel{std::string(size, '\0'), status.MPI_SOURCE});
-        MPI_Irecv(parcel.bytes.data(), size, MPI_BYTE, parcel.from, kTag, MPI_COMM_WORLD,
-                  &parcel.request);
-      }
-      incoming_.remove_if([&](Parcel& parcel) {
-        if (!Done(parcel)) return false;
-        const std::vector<std::string> words = absl::StrSplit(parcel.bytes, '\0');
-        Facts& facts = received[parcel.from];
-        for (size_t i = 0; i + 1 < words.size(); i += 2) facts[words[i]] = words[i + 1];
-        return true;
-      });
-      if (found == 0) absl::SleepFor(kPause);
-    }
-    return received;
-  }
-
-  // Whether all that was sent has left in time.
-  bool Flush(absl::Time until) {
-    for (; absl::Now() < until; absl::SleepFor(kPause)) {
-      outgoing_.remove_if(Done);
-      if (outgoing_.empty()) return true;
-    }
-    return false;
-  }
-
- private:
-  static constexpr int kTag = 1;
-  static constexpr absl::Duration kPause = absl::Milliseconds(5);
-
-  struct Parcel {
-    std::string bytes;
-    int from = 0;
-    MPI_Request request = MPI_REQUEST_NULL;
-  };
-
-  static bool Done(Parcel& parcel) {
-    int done = 0;
-    MPI_Test(&parcel.request, &done, MPI_STATUS_IGNORE);
-    return done != 0;
-  }
-
-  std::list<Parcel> outgoing_;
-  std::list<Parcel> incoming_;
-};
-
-int Lead(const Request& request, Examiner& examiner, int size,
+int Lead(const Request& request, Examiner& examiner, Job& job,
          const std::function<int(const Diagnosis&)>& report) {
-  Post post;
+  const int size = job.size();
+  Mailbox& mailbox = job.NewMailbox(/*tag=*/1);
   std::vector<Facts> all(size);
   bool lost = false;
   // `stage_of` is asked for the ranks in their order.
   const auto run = [&](const std::function<std::string(int)>& stage_of) {
     const std::string stage = stage_of(0);
-    const absl::Time until = absl::Now() + examiner.LimitOf(stage) + kSlack;
-    for (int rank = 1; rank < size; ++rank) post.Send(rank, Facts{{"stage", stage_of(rank)}});
-    post.Flush(absl::Now() + kSlack / 3);
+    const Instant until = Now() + examiner.LimitOf(stage) + kSlack;
+    for (int rank = 1; rank < size; ++rank) mailbox.Post(rank, Facts{{"stage", stage_of(rank)}});
+    mailbox.Flush(kSlack / 3);
     all[0] = examiner.Run(stage);
-    std::map<int, Facts> answers = post.Receive(size - 1, until);
+    std::map<int, Facts> answers = Receive(mailbox, size - 1, until);
+    const absl::Status link = job.CheckLink(kSlack / 2);
     for (int rank = 1; rank < size; ++rank) {
       if (answers.contains(rank)) {
         all[rank] = std::move(answers[rank]);
+      } else if (!link.ok()) {
+        all[0]["store.error"] = link.message();
       } else {
         all[rank]["silent"] = absl::StrCat("the stage \"", stage, "\" in time");
       }
     }
     lost = std::ranges::any_of(all, [](const Facts& facts) {
       // After a call that timed out, MPI_Finalize may crash on a half-made communicator.
-      return facts.contains("silent") || facts.contains("stuck") || facts.contains("trial.error");
+      return facts.contains("silent") || facts.contains("stuck") || facts.contains("trial.error") ||
+             facts.contains("store.error");
     });
   };
 
@@ -421,50 +354,56 @@ int Lead(const Request& request, Examiner& examiner, int size,
     std::set<std::string> nodes;
     run([&](int rank) { return nodes.insert(all[rank]["node"]).second ? "slots" : "rest"; });
   }
-  if (request.trial && Judge(all).exit_status() == kExitClean) {
+  const bool sound = Judge(all).exit_status() == kExitClean;
+  const bool no_backend = !job.has_mpi() && request.options.backend == Backend::kAuto &&
+                          all[0].contains("driver.error");
+  if (request.trial && sound && no_backend) {
+    for (Facts& facts : all) facts["trial"] = "skipped: there is no GPU, and no MPI for the host";
+  } else if (request.trial && sound) {
     run([](int) { return "trial"; });
   } else {
     for (Facts& facts : all) facts["trial"] = request.trial ? "skipped after an error" : "skipped";
   }
 
-  // The report comes first, since mpirun ends all ranks once one has failed.
+  // The report comes first, since a launcher ends all ranks once one has failed.
   const int status = report(Judge(all));
   for (int rank = 1; rank < size; ++rank) {
-    post.Send(rank, {{"exit", absl::StrCat(status)}, {"lost", lost ? "yes" : ""}});
+    mailbox.Post(rank, {{"exit", absl::StrCat(status)}, {"lost", lost ? "yes" : ""}});
   }
-  if (!post.Flush(absl::Now() + kSlack) || lost) std::_Exit(status);
+  if (!mailbox.Flush(kSlack) || lost) job.Quit(status);
   return status;
 }
 
-int Follow(Examiner& examiner, int rank) {
-  Post post;
-  absl::Time until = absl::Now() + examiner.LimitOf("survey") + kSlack;
+int Follow(Examiner& examiner, Job& job) {
+  Mailbox& mailbox = job.NewMailbox(/*tag=*/1);
+  Instant until = Now() + examiner.LimitOf("survey") + kSlack;
   while (true) {
-    std::map<int, Facts> orders = post.Receive(1, until);
+    std::map<int, Facts> orders = Receive(mailbox, 1, until);
     if (orders.empty()) {
-      std::fprintf(stderr,
-                   "cohort-doctor: rank %d has had no word from rank 0 in time; it is frozen or "
-                   "lost, so check its node, or raise --deadline\n",
-                   rank);
-      std::_Exit(kExitFailure);
+      const absl::Status link = job.CheckLink(kSlack / 2);
+      const std::string cause(link.ok()
+                                  ? "it is frozen or lost, so check its node, or raise --deadline"
+                                  : link.message());
+      std::fprintf(stderr, "cohort-doctor: rank %d has had no word from rank 0 in time; %s\n",
+                   job.rank(), cause.c_str());
+      job.Quit(kExitFailure);
     }
     Facts& order = orders.begin()->second;
     if (int status = 0; absl::SimpleAtoi(order["exit"], &status)) {
-      if (!order["lost"].empty() || !post.Flush(absl::Now() + kSlack)) std::_Exit(status);
+      if (!order["lost"].empty() || !mailbox.Flush(kSlack)) job.Quit(status);
       return status;
     }
-    until = absl::Now() + examiner.LimitOf(order["stage"]) + 3 * kSlack;
-    post.Send(0, examiner.Run(order["stage"]));
+    until = Now() + examiner.LimitOf(order["stage"]) + 3 * kSlack;
+    mailbox.Post(0, examiner.Run(order["stage"]));
   }
 }
 
 }  // namespace
 
-int Checkup(const Request& request, const internal::Layout& layout, const MpiJob& job,
+int Checkup(const Request& request, const internal::Layout& layout, Job& job,
             const std::function<int(const Diagnosis&)>& report) {
   Examiner examiner(request, layout, job);
-  return job.rank() == 0 ? Lead(request, examiner, job.size(), report)
-                         : Follow(examiner, job.rank());
+  return job.rank() == 0 ? Lead(request, examiner, job, report) : Follow(examiner, job);
 }
 
 }  // namespace cohort::tools::doctor

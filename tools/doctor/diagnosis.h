@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "tools/cli.h"
-#include "topology/members.h"
+#include "tools/common/cli.h"
+#include "tools/common/output.h"
 
 namespace cohort::tools::doctor {
 
@@ -41,11 +41,8 @@ struct Diagnosis {
   }
 };
 
-// "rank 3" or "ranks 0-2, 8".
 inline std::string RanksText(const Ranks& ranks) {
-  return absl::StrCat(
-      ranks.size() == 1 ? "rank " : "ranks ",
-      Members::Of(std::vector<int>(ranks.begin(), ranks.end())).value_or(Members()).ToString());
+  return tools::RanksText({ranks.begin(), ranks.end()});
 }
 
 // "a on rank 0 but b on ranks 1-3".

@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "gpu/nccl_settings.h"
+#include "gpu/nccl_version.h"
 #include "topology/names.h"
 
 namespace cohort::tools::doctor {
@@ -23,7 +24,11 @@ struct Symptom {
 
 constexpr Symptom kSymptoms[] = {
     {"silent", "silent", Finding::kError, kExitFailure, "no answer came to ",
-     "the process is frozen or lost, or MPI cannot reach it; check its node and mpirun's messages"},
+     "the process is frozen or lost, or cannot be reached; check its node and the launcher's "
+     "messages"},
+    {"store.error", "store-lost", Finding::kError, kExitFailure,
+     "the other ranks cannot be heard: ",
+     "check the store in COHORT_STORE, which must outlast the job"},
     {"stuck", "stuck", Finding::kError, kExitFailure, "at the deadline it was still ",
      "look for Xid errors in dmesg and check nvidia-smi there; if it is only slow, raise "
      "--deadline"},
@@ -44,7 +49,8 @@ constexpr Symptom kSymptoms[] = {
     {"slots.error", "slots-unknown", Finding::kError, kExitFailure,
      "the free multicast slots could not be measured: ", "mend that, or leave out --slots"},
     {"driver.error", "no-gpu", Finding::kWarning, kExitClean, "no GPU can be used: ",
-     "only the host backend works here; for NCCL, run on a GPU node, and in a container pass the "
+     "only the host backend, on MPI, works here; for NCCL, run on a GPU node, and in a container "
+     "pass the "
      "GPUs in"},
     {"multicast.off", "no-multicast", Finding::kNote, kExitClean,
      "NVLS is off: ", "groups work without it; act only if this machine should have it"},
@@ -68,6 +74,7 @@ class Judgement {
     Overrides();
     Descriptors();
     Slots();
+    KnownFaults();
     std::ranges::stable_sort(diagnosis_.findings, {}, &Finding::severity);
     return std::move(diagnosis_);
   }
@@ -198,6 +205,18 @@ class Judgement {
     Add({"no-slots", free.at("0"), "no multicast slot is free",
          "end the jobs that hold them, or set NCCL_NVLS_ENABLE=0; if the node is idle, have "
          "Fabric Manager checked"});
+  }
+
+  void KnownFaults() {
+    const Ranks with_nvls = AllOf(HoldersOf("multicast"));
+    if (with_nvls.empty()) return;
+    const int version = static_cast<int>(Number(*with_nvls.begin(), "nccl.code"));
+    for (const gpu::NcclTrait& trait : gpu::nccl::kFaults) {
+      if (version == 0 || !trait.In(version)) continue;
+      Add({"nccl-fault", with_nvls,
+           absl::StrCat("NCCL ", gpu::NcclVersionText(version), " has a fault: ", trait.fault),
+           std::string(trait.remedy), Finding::kNote, kExitClean});
+    }
   }
 
   const std::vector<Facts>& all_;

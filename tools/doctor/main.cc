@@ -6,12 +6,13 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "gpu/status_macros.h"
+#include "base/status.h"
+#include "tools/common/any_job.h"
+#include "tools/common/layout_flags.h"
+#include "tools/common/output.h"
 #include "tools/doctor/checkup.h"
 #include "tools/doctor/dumps.h"
 #include "tools/doctor/explain.h"
-#include "tools/layout_flags.h"
-#include "tools/output.h"
 #include "topology/names.h"
 #include "topology/version.h"
 
@@ -64,32 +65,27 @@ std::string Text(const Diagnosis& diagnosis) {
 }
 
 std::string ToJson(const Diagnosis& diagnosis, std::string_view kind) {
-  const auto list = [](const Ranks& ranks) { return "[" + absl::StrJoin(ranks, ", ") + "]"; };
-  std::vector<std::string> facts;
+  Json facts = Json::object();
   for (const auto& [name, holders] : diagnosis.facts) {
-    std::vector<std::string> values;
-    for (const auto& [value, ranks] : holders) {
-      values.push_back(
-          absl::StrCat(R"({"value": )", QuoteJson(value), R"(, "ranks": )", list(ranks), "}"));
-    }
-    facts.push_back(absl::StrCat("\n  ", QuoteJson(name), ": [", absl::StrJoin(values, ", "), "]"));
+    for (const auto& [value, ranks] : holders)
+      facts[name].push_back({{"value", value}, {"ranks", ranks}});
   }
-  std::vector<std::string> findings;
-  findings.reserve(diagnosis.findings.size());
+  Json findings = Json::array();
   for (const Finding& finding : diagnosis.findings) {
-    findings.push_back(absl::StrCat("\n  {\"id\": ", QuoteJson(finding.id),
-                                    ", \"severity\": ", QuoteJson(kSeverities[finding.severity]),
-                                    ", \"ranks\": ", list(finding.ranks), ", \"group\": ",
-                                    finding.group.empty() ? "null" : QuoteJson(finding.group),
-                                    ",\n   \"what\": ", QuoteJson(finding.what),
-                                    ",\n   \"advice\": ", QuoteJson(finding.advice), "}"));
+    findings.push_back({{"id", finding.id},
+                        {"severity", kSeverities[finding.severity]},
+                        {"ranks", finding.ranks},
+                        {"group", finding.group.empty() ? Json() : Json(finding.group)},
+                        {"what", finding.what},
+                        {"advice", finding.advice}});
   }
-  return absl::StrCat("{\n \"format_version\": ", kFormatVersion, ",\n \"kind\": ", QuoteJson(kind),
-                      ",\n \"cohort_version\": ", QuoteJson(kVersion),
-                      ",\n \"exit_status\": ", diagnosis.exit_status(),
-                      ",\n \"ranks\": ", diagnosis.ranks, ",\n \"facts\": {",
-                      absl::StrJoin(facts, ","), "\n },\n \"findings\": [",
-                      absl::StrJoin(findings, ","), "\n ]\n}\n");
+  return JsonText({{"format_version", kFormatVersion},
+                   {"kind", kind},
+                   {"cohort_version", kVersion},
+                   {"exit_status", diagnosis.exit_status()},
+                   {"ranks", diagnosis.ranks},
+                   {"facts", facts},
+                   {"findings", findings}});
 }
 
 struct Settings {
@@ -109,7 +105,7 @@ void AddFlags(CommandLine& cli, Settings& settings) {
   cli.Add("json", &settings.json,
           "writes the report as JSON; a bare --json prints it in place of the text");
   cli.Add("explain", &settings.explain,
-          "reads the files that the ranks wrote from Registry::Dump(); needs no GPU and no mpirun");
+          "reads the files that the ranks wrote from Registry::Dump(); needs no GPU and no MPI");
   cli.TakeArguments(&settings.arguments);
   cli.Section("The checkup");
   Request& request = settings.request;
@@ -119,6 +115,7 @@ void AddFlags(CommandLine& cli, Settings& settings) {
           "the node would find none");
   cli.AddChoice("backend", &settings.backend, "for the trial", {"auto", "nccl", "host"});
   cli.Add("deadline", &request.options.deadline, "how long any one step may wait");
+  AddBootstrapFlag(cli, &request.bootstrap);
   AddShareGpuFlag(cli, &request.share_gpu);
 }
 
@@ -137,17 +134,15 @@ absl::StatusOr<std::optional<std::string>> Parse(CommandLine& cli, std::vector<s
     words.erase(words.begin(), flag);
   }
   if (settings.explain && dumps.empty()) {
-    return absl::InvalidArgumentError("--explain needs files; name one dump for each rank");
+    return Usage("--explain needs files; name one dump for each rank");
   }
   if (!settings.explain && !dumps.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("unexpected argument ", internal::Quoted(dumps[0]),
-                     "; give --explain to read dumps, or --json=FILE to write a report"));
+    return Usage("unexpected argument ", internal::Quoted(dumps[0]),
+                 "; give --explain to read dumps, or --json=FILE to write a report");
   }
   for (const std::string& flag : cli.given()) {
     if (!settings.explain || flag == "explain" || flag == "json") continue;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--", flag, " is for the checkup, which --explain does not run; leave it out"));
+    return Usage("--", flag, " is for the checkup, which --explain does not run; leave it out");
   }
   settings.arguments = std::move(dumps);
   return std::nullopt;
@@ -155,12 +150,12 @@ absl::StatusOr<std::optional<std::string>> Parse(CommandLine& cli, std::vector<s
 
 int Main(int argc, char** argv) {
   CommandLine cli("cohort-doctor", "[FLAGS] | --explain DUMPS...",
-                  "Checks what a job would run on, alone or under mpirun, or explains a stuck job "
-                  "from its ranks' dumps. Each finding says what to do.");
+                  "Checks what a job would run on, alone or under a launcher, or explains a stuck "
+                  "job from its ranks' dumps. Each finding says what to do.");
   Settings settings;
   AddFlags(cli, settings);
   const LayoutFlags layout_flags(cli);
-  const bool first = MpiJob::IsFirstRank();
+  const bool first = Job::IsFirstRank();
   // Every rank says why, since mpirun may end rank 0 before it could.
   const auto refuse = [&](const absl::Status& error) { return cli.Fail(error, kExitUsage); };
   const auto help = Parse(cli, {argv + std::min(argc, 1), argv + argc}, settings);
@@ -198,8 +193,8 @@ int Main(int argc, char** argv) {
   absl::StatusOr<LayoutConfig> config = layout_flags.Load(&notes);
   if (!config.ok()) return refuse(config.status());
   if (first) std::ranges::for_each(notes, [&](const std::string& note) { cli.Note(note); });
-  const auto job = MpiJob::Start(request.share_gpu, request.options.deadline);
-  if (!job.ok()) return cli.Fail(job.status(), kExitFailure);
+  const auto job = StartJob(request.bootstrap, request.share_gpu, request.options.deadline);
+  if (!job.ok()) return cli.Fail(job.status(), Job::ExitStatus(job.status()));
   config->world = config->world.value_or((*job)->size());
   const absl::StatusOr<internal::Layout> layout = internal::Layout::Create(*config);
   if (!layout.ok()) return refuse(layout.status());

@@ -18,6 +18,8 @@ using internal::Layout;
 
 // What one communicator held on each rank with NCCL 2.28 over sockets. See docs/plan.md.
 constexpr int kGpuMib = 16;
+// The same on the P2P transport, for one that has two or more members in the NVLink domain.
+constexpr int kNvlinkGpuMib = 518;
 constexpr int kHostMib = 90;
 constexpr int kDescriptors = 14;
 constexpr int kThreads = 3;
@@ -25,12 +27,12 @@ constexpr int kThreads = 3;
 // NVLS credits, and data buffers of 16 channels x 16 x 128 KiB for each local GPU, as on H100.
 constexpr int kCreditMib = 2;
 constexpr int kDataMibPerMember = 32;
-
-// The first NCCL that can make one communicator without NVLS and the next with it.
-constexpr int kSelectiveNvls = gpu::kNcclNoCache;
+// Within one domain, NCCL tunes no collective of fewer members to NVLS, and so binds no data.
+constexpr int kFewestMembersForNvls = 5;
 
 KindForecast Survey(const Layout& layout, const std::string& name, const Machine& machine) {
-  KindForecast kind = {.name = name, .label = layout.OptionsOf(name).name};
+  KindForecast kind = {
+      .name = name, .label = layout.OptionsOf(name).name, .lane = std::string(layout.LaneOf(name))};
   for (std::vector<int>& group : layout.AllGroups(name)) {
     std::sort(group.begin(), group.end());
     const int nodes = BlocksSpanned(group, machine.gpus_per_node);
@@ -48,9 +50,10 @@ std::set<std::string> ExamineSlots(const Layout& layout, const Members& domain,
                                    Forecast& forecast) {
   const Machine& machine = forecast.machine;
   if (machine.slots == 0) return {};
-  const bool selective = machine.nccl_version >= kSelectiveNvls;
+  const bool selective = gpu::nccl::kNoCache.In(machine.nccl_version);
   std::vector<nvls::Demand> demands;
-  for (const internal::DomainUse& use : UseOfDomain(layout, forecast.sharing, domain)) {
+  for (const internal::DomainUse& use :
+       UseOfDomain(layout, forecast.sharing, domain, forecast.warm)) {
     nvls::AddDemand(demands, machine.nccl_version, use.name, use.local_members, use.nvls_priority);
   }
   int slots = 0;
@@ -86,7 +89,6 @@ void ExamineDomain(const Layout& layout, const Members& domain, Forecast& foreca
     for (const internal::PlannedCommunicator& each : plan.communicators) {
       if (each.cpu || each.members.size() < 2) continue;
       ++communicators;
-      memory += kGpuMib;
       int local = 1;
       const int place = *each.members.PlaceOf(rank);
       for (const int step : {-1, 1}) {
@@ -96,9 +98,11 @@ void ExamineDomain(const Layout& layout, const Members& domain, Forecast& foreca
           ++local;
         }
       }
+      memory += local > 1 ? kNvlinkGpuMib : kGpuMib;
       if (machine.slots > 0 && !denied.contains(each.name) &&
           nvls::CommunicatorSlots(machine.nccl_version, local) > 0) {
-        memory += kCreditMib + kDataMibPerMember * local;
+        const bool binds_data = local >= kFewestMembersForNvls || local < each.members.size();
+        memory += kCreditMib + (binds_data ? kDataMibPerMember * local : 0);
       }
     }
     forecast.groups = std::max(forecast.groups, groups);
@@ -134,9 +138,29 @@ void WarnOfCrossings(const Layout& layout, Forecast& forecast) {
   }
 }
 
+// Cohort cannot know what a mesh's axes carry, but the fastest is where its owner wants NVLink.
+void WarnOfFastestAxis(const Layout& layout, Forecast& forecast) {
+  const Machine& machine = forecast.machine;
+  const int domain = machine.gpus_per_domain;
+  for (int axis = static_cast<int>(layout.config().mesh.size()) - 1; axis >= 0; --axis) {
+    const KindForecast& kind =
+        *std::ranges::find(forecast.kinds, layout.config().mesh[axis].name, &KindForecast::name);
+    if (kind.size.most == 1) continue;
+    if (kind.crossing_domains == 0 || kind.size.most > domain) return;
+    forecast.warnings.push_back(absl::StrFormat(
+        "%d of %d %s groups cross %s, although that is the fastest axis and would fit in one; "
+        "choose a %s %d",
+        kind.crossing_domains, kind.groups, kind.name,
+        domain == machine.gpus_per_node ? "nodes" : "NVLink domains",
+        domain % kind.size.most != 0 ? "size that divides" : "rank_offset that is a multiple of",
+        domain));
+    return;
+  }
+}
+
 void WarnOfBudgets(Forecast& forecast) {
   const Machine& machine = forecast.machine;
-  if (forecast.slots > machine.slots && machine.nccl_version < kSelectiveNvls) {
+  if (forecast.slots > machine.slots && !gpu::nccl::kNoCache.In(machine.nccl_version)) {
     forecast.warnings.emplace_back(
         nvls::Decide(forecast.demands, machine.slots, false).status().message());
   } else if (forecast.slots > machine.slots) {
@@ -163,7 +187,7 @@ void WarnOfChoices(const Layout& layout, Forecast& forecast) {
   if (forecast.sharing != Sharing::kAll) return;
   for (const KindForecast& kind : forecast.kinds) {
     for (const std::string& communicator : kind.communicators) {
-      if (internal::LaneOf(communicator) == internal::LaneOf(kind.name)) continue;
+      if (layout.LaneOf(communicator) == kind.lane) continue;
       forecast.warnings.push_back(absl::StrFormat(
           "sharing=all puts groups of different lanes, such as %s and %s, on one communicator, "
           "where their work cannot overlap; use sharing=lanes for training",
@@ -192,8 +216,8 @@ int BlocksSpanned(const std::vector<int>& ranks, int block) {
   return count;
 }
 
-Forecast MakeForecast(const Layout& layout, Sharing sharing, const Machine& machine) {
-  Forecast forecast = {.machine = machine, .sharing = sharing};
+Forecast MakeForecast(const Layout& layout, Sharing sharing, bool warm, const Machine& machine) {
+  Forecast forecast = {.machine = machine, .sharing = sharing, .warm = warm};
   for (const std::string& kind : layout.kinds()) {
     forecast.kinds.push_back(Survey(layout, kind, machine));
     if (layout.HasTwin(kind)) {
@@ -215,7 +239,8 @@ Forecast MakeForecast(const Layout& layout, Sharing sharing, const Machine& mach
   forecast.host_memory_mib = forecast.communicators * kHostMib;
   forecast.descriptors = forecast.communicators * kDescriptors;
   forecast.threads = forecast.communicators * kThreads;
-  WarnOfCrossings(layout, forecast);
+  layout.config().mesh.empty() ? WarnOfCrossings(layout, forecast)
+                               : WarnOfFastestAxis(layout, forecast);
   WarnOfBudgets(forecast);
   WarnOfChoices(layout, forecast);
   return forecast;

@@ -36,6 +36,7 @@ struct Extent {
 struct KindForecast {
   std::string name;
   std::string label;  // GroupOptions::name.
+  std::string lane;
   int groups = 0;
   Extent size = {};
   Extent nodes = {};
@@ -48,6 +49,7 @@ struct KindForecast {
 struct Forecast {
   Machine machine;
   Sharing sharing = Sharing::kLanes;
+  bool warm = false;
   int nodes = 0;
   int domains = 0;
   int domains_examined = 0;
@@ -64,7 +66,8 @@ struct Forecast {
   std::vector<std::string> warnings = {};
 };
 
-Forecast MakeForecast(const internal::Layout& layout, Sharing sharing, const Machine& machine);
+Forecast MakeForecast(const internal::Layout& layout, Sharing sharing, bool warm,
+                      const Machine& machine);
 
 // How many blocks of `block` ranks, such as nodes, hold the ranks, which must ascend.
 int BlocksSpanned(const std::vector<int>& ranks, int block);

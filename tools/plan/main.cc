@@ -10,16 +10,16 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/status.h"
 #include "gpu/nccl_version.h"
-#include "gpu/status_macros.h"
-#include "tools/cli.h"
-#include "tools/layout_flags.h"
-#include "tools/output.h"
+#include "tools/common/cli.h"
+#include "tools/common/layout_flags.h"
+#include "tools/common/output.h"
 #include "tools/plan/forecast.h"
 #include "tools/plan/nearest.h"
 #include "tools/plan/render.h"
-#include "topology/grid.h"
 #include "topology/names.h"
+#include "topology/sizes.h"
 
 namespace cohort::tools {
 namespace {
@@ -32,17 +32,14 @@ struct Request {
   Machine machine;
   std::optional<int> nodes;
   std::optional<int> gpus_per_domain;
+  std::optional<int> slots;
   std::optional<int> rank;
   bool json = false;
   bool strict = false;
+  bool warm = false;
   std::string report;
   std::string html;
 };
-
-template <typename... Parts>
-absl::Status Usage(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status ParseNcclVersion(std::string_view text, int& code) {
   const std::vector<std::string_view> parts = absl::StrSplit(text, '.');
@@ -67,11 +64,14 @@ void AddFlags(CommandLine& cli, Request& request) {
               "a page of ranks on nodes");
   cli.Example(R"(echo '{"world": 8, "tp": 2}' | cohort-plan --config=- --json)",
               "every group's members, as Megatron makes them");
+  cli.Example("cohort-plan --nodes=4 --mesh=replica:2,shard:-1,tensor:4 --groups=replica+shard",
+              "a mesh, with a further kind along two of its axes");
   cli.Add("rank", &request.rank, "whose view to show (default the first)");
   cli.Add("json", &request.json, "print only every group's members, as JSON");
   cli.Add("report", &request.report, "write the forecast as JSON; - is standard output");
   cli.Add("html", &request.html, "write a self-contained page");
   cli.Add("strict", &request.strict, "exit with status 2 if there is a warning");
+  cli.Add("warm", &request.warm, "count the slots of warm cycles: parents and their children");
   cli.Section("Machine");
   Machine& machine = request.machine;
   cli.Add("nodes", &request.nodes, "how many; they give the world if the layout does not", 1,
@@ -79,11 +79,23 @@ void AddFlags(CommandLine& cli, Request& request) {
   cli.Add("gpus_per_node", &machine.gpus_per_node, "one rank on each", 1, kMaxGpusPerDomain);
   cli.Add("gpus_per_domain", &request.gpus_per_domain,
           "GPUs that NVLink joins, such as 72 (default those of one node)", 1, kMaxGpusPerDomain);
-  cli.Add("nvls_slots", &machine.slots, "multicast slots in a domain; 0 if there is no NVLS");
+  cli.Add("nvls_slots", &request.slots,
+          "multicast slots in a domain (default 128, or 1024 across nodes); 0 if there is no NVLS");
   cli.Add("memory_budget", &machine.memory_budget_mib, "MiB of each GPU for communicators");
   cli.Add(
       {"nccl_version", "X.Y.Z", "decides how slots are counted (default 2.28.9)",
        [&machine](std::string_view text) { return ParseNcclVersion(text, machine.nccl_version); }});
+}
+
+// A mesh that gives every size says how many ranks there are.
+std::optional<int> WorldOfMesh(const LayoutConfig& config) {
+  std::vector<int> sizes;
+  for (const MeshAxis& axis : config.mesh) {
+    if (axis.size == -1) return std::nullopt;
+    sizes.push_back(std::max(axis.size, 1));
+  }
+  if (sizes.empty()) return std::nullopt;
+  return std::min<int64_t>(internal::Product(sizes) + std::max(config.rank_offset, 0), INT_MAX);
 }
 
 // Settles the config and the machine, and checks all that can be checked before any output.
@@ -91,6 +103,9 @@ absl::StatusOr<Layout> Prepare(Request& request, const LayoutFlags& flags,
                                std::vector<std::string>& notes) {
   Machine& machine = request.machine;
   machine.gpus_per_domain = request.gpus_per_domain.value_or(machine.gpus_per_node);
+  machine.slots = request.slots.value_or(machine.gpus_per_domain > machine.gpus_per_node
+                                             ? nvls::kDefaultRackSlots
+                                             : nvls::kDefaultSlots);
   COHORT_RETURN_IF_ERROR(CheckReports(
       {{"--json", request.json ? "-" : ""}, {"--report", request.report}, {"--html", request.html}},
       {flags.path()}));
@@ -105,6 +120,7 @@ absl::StatusOr<Layout> Prepare(Request& request, const LayoutFlags& flags,
     if (!config.world) config.world = static_cast<int>(std::min<int64_t>(gpus, INT_MAX));
     max_world = static_cast<int>(std::min<int64_t>(gpus, max_world));
   }
+  if (!config.world) config.world = WorldOfMesh(config);
   if (!config.world) {
     return Usage("the job's size is not known; give --nodes, --world, or world in the config");
   }
@@ -136,7 +152,7 @@ absl::StatusOr<std::vector<std::string>> Show(const Request& request, const Layo
   const bool only_groups =
       request.json && request.report.empty() && request.html.empty() && !request.strict;
   const Forecast forecast =
-      only_groups ? Forecast() : MakeForecast(layout, sharing, request.machine);
+      only_groups ? Forecast() : MakeForecast(layout, sharing, request.warm, request.machine);
   auto* printed = &ForecastText;
   for (const auto& [path, render] :
        {std::pair{request.report, &ForecastJson}, {request.html, &ForecastPage}}) {

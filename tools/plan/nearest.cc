@@ -9,7 +9,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "topology/grid.h"
+#include "topology/megatron.h"
+#include "topology/sizes.h"
 
 namespace cohort::tools {
 namespace {
@@ -139,6 +140,7 @@ struct Search {
 
 std::vector<std::string> NearestLayouts(const LayoutConfig& config, int max_world) {
   if (!config.world || *config.world < 1 || *config.world > max_world) return {};
+  if (!config.mesh.empty()) return {};  // Its rejection says all that would work.
   LayoutConfig sizes = config;
   sizes.group_options.clear();
   if (sizes.hierarchical_cp.size() > internal::kMaxLevels || internal::MakeGrids(sizes).ok()) {

@@ -10,13 +10,17 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "gpu/nccl_version.h"
-#include "tools/cli.h"
-#include "tools/output.h"
-#include "tools/plan/page.h"
+#include "tools/common/cli.h"
+#include "tools/common/layout_flags.h"
+#include "tools/common/output.h"
 #include "topology/plan.h"
 #include "topology/version.h"
 
 namespace cohort::tools {
+
+extern const char
+    kPlanPage[];  // The text of page.html, in which ForecastPage fills in the @NAMES@.
+
 namespace {
 
 using absl::StrAppend;
@@ -40,13 +44,16 @@ std::string Headline(const Layout& layout, const Forecast& forecast) {
 }
 
 std::string Sizes(const Layout& layout, const Forecast& forecast) {
+  const std::string sharing =
+      StrCat("; sharing ", internal::SharingName(forecast.sharing), forecast.warm ? "; warm" : "");
+  if (!layout.config().mesh.empty()) return MeshText(layout.mesh().axes()) + sharing;
   std::string text;
   for (const std::string_view kind : {"tp", "gtp", "cp", "dp", "pp", "etp", "egtp", "ep"}) {
     const int size = layout.GroupOf(kind, layout.ranks()[0])->size();
     if (size > 1 || !kind.ends_with("gtp")) StrAppend(&text, kind, " ", size, ", ");
   }
   return StrCat(text, "edp ", layout.GroupOf("expert-dp", layout.ranks()[0])->size(), "; order ",
-                layout.config().order, "; sharing ", internal::SharingName(forecast.sharing));
+                layout.config().order, sharing);
 }
 
 std::string Labelled(std::string_view name, std::string_view label) {
@@ -67,8 +74,7 @@ Table KindTable(const Forecast& forecast) {
                      kind.crossing_nodes == 0             ? "none"
                      : kind.crossing_nodes == kind.groups ? "all"
                                                           : StrCat(kind.crossing_nodes),
-                     std::string(internal::LaneOf(kind.name)),
-                     absl::StrJoin(communicators, " or ")});
+                     kind.lane, absl::StrJoin(communicators, " or ")});
   }
   return table;
 }
@@ -155,10 +161,25 @@ std::string TableHtml(const Table& table) {
   return html + "</table>";
 }
 
-template <typename Texts>
-std::string JsonStrings(const Texts& texts) {
-  const auto quote = [](std::string* out, const std::string& text) { *out += QuoteJson(text); };
-  return StrCat("[", absl::StrJoin(texts, ", ", quote), "]");
+// Empty for Megatron's sizes.
+Json MeshJson(const Layout& layout) {
+  Json axes = Json::array();
+  if (layout.config().mesh.empty()) return axes;
+  const Mesh mesh = layout.mesh();
+  for (const MeshAxis& axis : mesh.axes())
+    axes.push_back({{"name", axis.name}, {"size", axis.size}});
+  return axes;
+}
+
+// Such as "; row 1, col 0", for a mesh.
+std::string CoordinatesText(const Layout& layout, int rank) {
+  std::string text;
+  const std::vector<MeshAxis>& axes = layout.config().mesh;
+  const std::vector<int> coordinates = *layout.mesh().CoordinatesOf(rank);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    StrAppend(&text, i == 0 ? "; " : ", ", axes[i].name, " ", coordinates[i]);
+  }
+  return text;
 }
 
 // Numbers by rank, stored as runs of equal differences: [difference, count, ...].
@@ -172,7 +193,7 @@ class Runs {
     ++runs_.back();
   }
 
-  std::string ToJson() const { return StrCat("[", absl::StrJoin(runs_, ","), "]"); }
+  const std::vector<int>& runs() const { return runs_; }
 
  private:
   std::vector<int> runs_;
@@ -196,32 +217,34 @@ std::string PageData(const Layout& layout, const Forecast& forecast, int rank) {
       communicators[i].Add(member ? index[communicator->name] : -1);
     }
   }
-  std::vector<std::string> kinds;
+  Json kinds = Json::array();
   for (size_t i = 0; i < index.size(); ++i) {
     const KindForecast& kind = forecast.kinds[i];
-    kinds.push_back(absl::StrFormat(
-        R"({"id":%s,"name":%s,"groups":%d,"size":%d,"first":%s,"communicator":%s})",
-        QuoteJson(kind.name), QuoteJson(Labelled(kind.name, kind.label)), kind.groups,
-        kind.size.most, firsts[i].ToJson(), communicators[i].ToJson()));
+    kinds.push_back({{"id", kind.name},
+                     {"name", Labelled(kind.name, kind.label)},
+                     {"groups", kind.groups},
+                     {"size", kind.size.most},
+                     {"first", firsts[i].runs()},
+                     {"communicator", communicators[i].runs()}});
   }
-  return absl::StrFormat(R"({"offset":%d,"count":%d,"gpus":%d,"rank":%d,"kinds":[%s]})",
-                         layout.ranks()[0], layout.ranks().size(), forecast.machine.gpus_per_node,
-                         rank, absl::StrJoin(kinds, ",\n"));
+  return JsonText({{"offset", layout.ranks()[0]},
+                   {"count", layout.ranks().size()},
+                   {"gpus", forecast.machine.gpus_per_node},
+                   {"domain", forecast.machine.gpus_per_domain},
+                   {"mesh", MeshJson(layout)},
+                   {"rank", rank},
+                   {"kinds", kinds}},
+                  -1);
 }
 
 }  // namespace
 
 std::string GroupsJson(const Layout& layout) {
-  std::string json = "{\"groups\":{";
-  for (const std::string& kind : layout.kinds()) {
-    StrAppend(&json, json.back() == '{' ? "" : ",", QuoteJson(kind), ":[");
-    for (const std::vector<int>& group : layout.AllGroups(kind)) {
-      StrAppend(&json, json.back() == '[' ? "[" : ",[", absl::StrJoin(group, ","), "]");
-    }
-    json += "]";
-  }
-  json += "}}\n";
-  return json;
+  // A kind at a time, since the tree of a large world's groups would take gigabytes.
+  const auto member = [&](std::string* out, const std::string& kind) {
+    StrAppend(out, Json(kind).dump(), ":", Json(layout.AllGroups(kind)).dump());
+  };
+  return StrCat("{\"groups\":{", absl::StrJoin(layout.kinds(), ",", member), "}}\n");
 }
 
 std::string ForecastText(const Layout& layout, const Forecast& forecast, int rank) {
@@ -230,8 +253,8 @@ std::string ForecastText(const Layout& layout, const Forecast& forecast, int ran
   if (const std::string note = Singletons(forecast); !note.empty()) text += "  " + Wrap(note, 2);
   if (const Table view = RankTable(layout, forecast, rank); view.size() > 1) {
     const int per_node = forecast.machine.gpus_per_node;
-    absl::StrAppendFormat(&text, "\nRank %d (node %d, GPU %d)\n%s", rank, rank / per_node,
-                          rank % per_node, TableText(view));
+    absl::StrAppendFormat(&text, "\nRank %d (node %d, GPU %d%s)\n%s", rank, rank / per_node,
+                          rank % per_node, CoordinatesText(layout, rank), TableText(view));
   }
   StrAppend(&text, "\n", TableText(CostTable(forecast)), "\n");
   for (const std::string& warning : forecast.warnings) text += "warning: " + Wrap(warning, 9);
@@ -239,51 +262,50 @@ std::string ForecastText(const Layout& layout, const Forecast& forecast, int ran
 }
 
 std::string ForecastJson(const Layout& layout, const Forecast& forecast, int rank) {
-  std::vector<std::string> kinds;
-  kinds.reserve(forecast.kinds.size());
+  Json kinds = Json::array();
   for (const KindForecast& kind : forecast.kinds) {
-    kinds.push_back(absl::StrFormat(
-        R"({"kind": %s, "name": %s, "lane": %s, "groups": %d, "max_size": %d, "max_nodes": %d, )"
-        R"("crossing_nodes": %d, "crossing_domains": %d, "communicators": %s})",
-        QuoteJson(kind.name), QuoteJson(kind.label), QuoteJson(internal::LaneOf(kind.name)),
-        kind.groups, kind.size.most, kind.nodes.most, kind.crossing_nodes, kind.crossing_domains,
-        JsonStrings(kind.communicators)));
+    kinds.push_back({{"kind", kind.name},
+                     {"name", kind.label},
+                     {"lane", kind.lane},
+                     {"groups", kind.groups},
+                     {"max_size", kind.size.most},
+                     {"max_nodes", kind.nodes.most},
+                     {"crossing_nodes", kind.crossing_nodes},
+                     {"crossing_domains", kind.crossing_domains},
+                     {"communicators", kind.communicators}});
   }
-  std::vector<std::string> view;
+  Json view = Json::array();
   const internal::Plan plan = MakePlan(layout, rank, forecast.sharing);
   for (const internal::PlannedGroup& group : plan.groups) {
     const internal::PlannedCommunicator& communicator = plan.communicators[group.communicator];
-    view.push_back(absl::StrFormat(
-        R"({"kind": %s, "communicator": %s, "options": %s, "place": %d, "members": [%s]})",
-        QuoteJson(group.name), QuoteJson(communicator.name),
-        QuoteJson(internal::SharingKey(communicator.options)), *communicator.members.PlaceOf(rank),
-        absl::StrJoin(communicator.members.ToVector(), ", ")));
+    view.push_back({{"kind", group.name},
+                    {"communicator", communicator.name},
+                    {"options", internal::SharingKey(communicator.options)},
+                    {"place", *communicator.members.PlaceOf(rank)},
+                    {"members", communicator.members.ToVector()}});
   }
   const Machine& machine = forecast.machine;
-  const auto list = [](const std::vector<std::string>& items) {
-    return StrCat("[\n    ", absl::StrJoin(items, ",\n    "), "\n  ]");
-  };
-  const std::vector<std::pair<std::string, std::string>> fields = {
-      {"format_version", "1"},
-      {"ranks", StrCat(layout.ranks().size())},
-      {"nodes", StrCat(forecast.nodes)},
-      {"gpus_per_node", StrCat(machine.gpus_per_node)},
-      {"gpus_per_domain", StrCat(machine.gpus_per_domain)},
-      {"domains", StrCat(forecast.domains)},
-      {"domains_examined", StrCat(forecast.domains_examined)},
-      {"nccl_version", QuoteJson(gpu::NcclVersionText(machine.nccl_version))},
-      {"sharing", QuoteJson(internal::SharingName(forecast.sharing))},
-      {"communicators", StrCat(forecast.communicators)},
-      {"slots", StrCat(forecast.slots)},
-      {"slots_available", StrCat(machine.slots)},
-      {"without_nvls", JsonStrings(forecast.without_nvls)},
-      {"gpu_memory_mib", StrCat(forecast.gpu_memory_mib)},
-      {"host_memory_mib", StrCat(forecast.host_memory_mib)},
-      {"warnings", JsonStrings(forecast.warnings)},
-      {"kinds", list(kinds)},
-      {"rank", StrCat(rank)},
-      {"rank_groups", list(view)}};
-  return StrCat("{\n  \"", absl::StrJoin(fields, ",\n  \"", absl::PairFormatter("\": ")), "\n}\n");
+  return JsonText({{"format_version", 1},
+                   {"ranks", layout.ranks().size()},
+                   {"nodes", forecast.nodes},
+                   {"gpus_per_node", machine.gpus_per_node},
+                   {"gpus_per_domain", machine.gpus_per_domain},
+                   {"domains", forecast.domains},
+                   {"domains_examined", forecast.domains_examined},
+                   {"nccl_version", gpu::NcclVersionText(machine.nccl_version)},
+                   {"sharing", internal::SharingName(forecast.sharing)},
+                   {"warm", forecast.warm},
+                   {"communicators", forecast.communicators},
+                   {"slots", forecast.slots},
+                   {"slots_available", machine.slots},
+                   {"without_nvls", forecast.without_nvls},
+                   {"gpu_memory_mib", forecast.gpu_memory_mib},
+                   {"host_memory_mib", forecast.host_memory_mib},
+                   {"warnings", forecast.warnings},
+                   {"mesh", MeshJson(layout)},
+                   {"kinds", kinds},
+                   {"rank", rank},
+                   {"rank_groups", view}});
 }
 
 std::string ForecastPage(const Layout& layout, const Forecast& forecast, int rank) {
@@ -292,14 +314,14 @@ std::string ForecastPage(const Layout& layout, const Forecast& forecast, int ran
     StrAppend(&warnings, "<p class=warning><b>Warning:</b> ", EscapeMarkup(warning), "</p>\n");
   }
   // One pass, so a placeholder in a user's text is left alone.
-  return absl::StrReplaceAll(kPage, {{"@HEADLINE@", EscapeMarkup(Headline(layout, forecast))},
-                                     {"@SIZES@", EscapeMarkup(Sizes(layout, forecast))},
-                                     {"@WARNINGS@", warnings},
-                                     {"@COSTS@", TableHtml(CostTable(forecast))},
-                                     {"@KINDS@", TableHtml(KindTable(forecast))},
-                                     {"@SINGLETONS@", EscapeMarkup(Singletons(forecast))},
-                                     {"@VERSION@", kVersion},
-                                     {"@DATA@", PageData(layout, forecast, rank)}});
+  return absl::StrReplaceAll(kPlanPage, {{"@HEADLINE@", EscapeMarkup(Headline(layout, forecast))},
+                                         {"@SIZES@", EscapeMarkup(Sizes(layout, forecast))},
+                                         {"@WARNINGS@", warnings},
+                                         {"@COSTS@", TableHtml(CostTable(forecast))},
+                                         {"@KINDS@", TableHtml(KindTable(forecast))},
+                                         {"@SINGLETONS@", EscapeMarkup(Singletons(forecast))},
+                                         {"@VERSION@", kVersion},
+                                         {"@DATA@", PageData(layout, forecast, rank)}});
 }
 
 }  // namespace cohort::tools

@@ -26,11 +26,10 @@ unity_library(
         "verdict.h",
     ],
     deps = [
-        "//nvls:growth",
         "//pg",
-        "//tools:cli",
-        "//tools:mpi_job",
-        "@cohort_deps//:json",
+        "//tools/common",
+        "//tools/common:any_job",
+        "//witness:growth",
     ],
 )
 
@@ -43,11 +42,10 @@ unity_library(
         "cycle.h",
         "leaks.cc",
         "leaks.h",
-        "mailbox.cc",
-        "mailbox.h",
         "main.cc",
         "runner.cc",
         "runner.h",
+        "spares.cc",
         "supervisor.cc",
         "supervisor.h",
         "workloads.cc",
@@ -57,8 +55,8 @@ unity_library(
         "//gpu:device",
         "//gpu:nccl",
         "//nvls:capability",
-        "//nvls:witness",
-        "//pg:mpi",
+        "//pg",
         "//topology:plan",
+        "//witness",
     ],
 )

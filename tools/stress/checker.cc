@@ -122,7 +122,9 @@ absl::Status Checker::Expect(const Subject& subject, std::string_view what, cons
     at = pinned_ + capacity_;
   }
   const auto [right, found] = std::mismatch(expected.begin(), expected.end(), at);
-  if (right != expected.end()) {
+  if (compares_ && right != expected.end()) {
+    // An abort ends kernels early, and is a failure of its own.
+    COHORT_RETURN_IF_ERROR(subject.group.Synchronize(stream()));
     recorder_.Wrong(absl::StrCat("the ", what, " on ", subject.group.name(), " gave ", *found,
                                  " at element ", found - at, ", not ", *right));
   }

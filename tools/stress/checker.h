@@ -19,7 +19,7 @@ struct Subject {
   int size() const { return static_cast<int>(members.size()); }
 
   Group group;
-  std::vector<int> members;  // Ascending.
+  std::vector<int> members;  // As places in the layout, ascending.
   int place = 0;             // This rank's.
 };
 
@@ -38,6 +38,9 @@ class Checker {
                                                          size_t capacity, Recorder& recorder,
                                                          absl::Duration deadline);
   ~Checker();
+
+  // From now on, waits for results but does not compare them.
+  void IgnoreValues() { compares_ = false; }
 
   // Changes all values. All ranks call it alike.
   void NextRound() { ++round_; }
@@ -84,6 +87,7 @@ class Checker {
   const size_t capacity_;
   Recorder& recorder_;
   const absl::Duration deadline_;
+  bool compares_ = true;
   uint64_t round_ = 0;
   Values host_;
   gpu::Stream stream_;

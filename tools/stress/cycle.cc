@@ -23,6 +23,20 @@ absl::StatusOr<internal::Layout> OtherLayout(const LayoutConfig& config) {
 
 }  // namespace
 
+Report Leftovers(const Registry& registry, bool spares) {
+  Report inventory = registry.Inventory();
+  // These wait for peers that are behind. If they stay, the count of MPI communicators shows it.
+  std::erase_if(inventory.items, [](const Report::Item& item) {
+    return item.kind == "mpi-communicator" && item.outcome == Report::kReleasing;
+  });
+  for (Report::Item& item : inventory.items) {
+    const bool spared = item.outcome == Report::kIdle ||
+                        (item.outcome == Report::kHeld && item.name.starts_with("parent:"));
+    if (!spares || !spared) item.outcome = Report::kStranded;
+  }
+  return inventory;
+}
+
 Expectation::Expectation(const internal::Layout& layout, int rank, Sharing sharing)
     : config(layout.config()) {
   const auto list = [&](const std::string& name, std::string_view kind) {
@@ -57,10 +71,12 @@ absl::StatusOr<std::unique_ptr<Cycle>> Cycle::Create(const Parts& parts,
   COHORT_ASSIGN_OR_RETURN(
       std::unique_ptr<Checker> checker,
       Checker::Create(parts.device, capacity, parts.recorder, options.deadline));
+  if (!parts.settings.check_values) checker->IgnoreValues();
+  const int place = parts.lockstep.rank();
   COHORT_ASSIGN_OR_RETURN(const internal::Layout other, OtherLayout(layout.config()));
-  return std::unique_ptr<Cycle>(new Cycle(parts, Expectation(layout, info.rank, options.sharing),
-                                          Expectation(other, info.rank, options.sharing),
-                                          large_count, std::move(checker)));
+  return std::unique_ptr<Cycle>(new Cycle(parts, Expectation(layout, place, options.sharing),
+                                          Expectation(other, place, options.sharing), large_count,
+                                          std::move(checker)));
 }
 
 Cycle::Cycle(const Parts& parts, Expectation layout, Expectation other, size_t large_count,
@@ -75,7 +91,7 @@ Cycle::~Cycle() { FreeRegistered().IgnoreError(); }
 
 absl::Status Cycle::Run(int number) {
   number_ = number;
-  const absl::Duration start = Uptime();
+  const Instant start = Now();
   COHORT_RETURN_IF_ERROR(Phase("initialize", [&] { return Initialize(); }));
   const auto run = [&](const std::string& name) {
     return Phase(name, [&] { return RunWorkload(name); });
@@ -91,17 +107,31 @@ absl::Status Cycle::Run(int number) {
   // Abort waits for nobody, and a peer may still be in its last collective.
   if (abort) COHORT_RETURN_IF_ERROR(parts_.lockstep.Meet());
   COHORT_RETURN_IF_ERROR(Phase(abort ? "abort" : "destroy", [&] { return Teardown(abort); }));
-  parts_.recorder.AddTime("cycle", Uptime() - start);
+  parts_.recorder.AddTime("cycle", Now() - start);
   return absl::OkStatus();
+}
+
+absl::StatusOr<Instant> Cycle::Resume() {
+  Registry& registry = parts_.registry;
+  // The rank may have been lost before any layout was made.
+  if (registry.groups().empty()) COHORT_RETURN_IF_ERROR(Initialize());
+  for (const Group& group : registry.groups()) {
+    parts_.recorder.Tick();
+    COHORT_RETURN_IF_ERROR(group.Barrier(checker_->stream()));
+    COHORT_RETURN_IF_ERROR(group.Synchronize(checker_->stream()));
+  }
+  const Instant working = Now();
+  COHORT_RETURN_IF_ERROR(Teardown(/*abort=*/false));
+  return working;
 }
 
 absl::Status Cycle::Phase(std::string_view name, absl::FunctionRef<absl::Status()> body) {
   if (parts_.recorder.halted()) return absl::CancelledError("the run has halted");
   parts_.recorder.Enter(name);
   checker_->NextRound();
-  const absl::Duration start = Uptime();
+  const Instant start = Now();
   COHORT_RETURN_IF_ERROR(body());
-  parts_.recorder.AddTime(name, Uptime() - start);
+  parts_.recorder.AddTime(name, Now() - start);
   return absl::OkStatus();
 }
 
@@ -113,15 +143,18 @@ absl::Status Cycle::Initialize() {
 
 absl::Status Cycle::Adopt(const Expectation& layout) {
   subjects_.clear();
-  const int rank = parts_.registry.info().rank;
+  const std::vector<int> places = parts_.registry.places();
   for (const auto& [name, members] : layout.groups) {
     COHORT_ASSIGN_OR_RETURN(Group group, parts_.registry.Find(name));
-    const int place = std::ranges::find(members, rank) - members.begin();
-    if (group.members().ToVector() != members || group.rank() != place) {
+    const int place = std::ranges::find(members, parts_.lockstep.rank()) - members.begin();
+    std::vector<int> ranks = members;
+    for (int& rank : ranks) rank = places[rank];
+    if (group.ranks() != ranks || group.rank() != place) {
       // Collectives on it might overrun their buffers, so the run cannot go on.
-      return absl::InternalError(absl::StrCat(
-          "group ", name, " has the members ", group.members().ToString(), ", but the layout says ",
-          absl::StrJoin(members, ", "), "; this is a bug in Cohort, please report it"));
+      return absl::InternalError(absl::StrCat("group ", name, " has the members ",
+                                              absl::StrJoin(group.ranks(), ", "),
+                                              ", but the layout says ", absl::StrJoin(ranks, ", "),
+                                              "; this is a bug in Cohort, please report it"));
     }
     subjects_.push_back({std::move(group), members, place});
   }
@@ -146,17 +179,24 @@ absl::Status Cycle::UseGroups() {
     COHORT_RETURN_IF_ERROR(checker.AllReduce(subject));
     COHORT_RETURN_IF_ERROR(checker.AllGather(subject));
     COHORT_RETURN_IF_ERROR((checker.*kInTurn[(number_ + name.size()) % kInTurn.size()])(subject));
-    if (name == kPipeline) COHORT_RETURN_IF_ERROR(checker.Relay(subject));
-    if (name == kExpert || name == "etp-ep") COHORT_RETURN_IF_ERROR(checker.AllToAll(subject));
+    const std::vector<MeshAxis>& mesh = layout_.config.mesh;
+    if (name == (mesh.empty() ? kPipeline : mesh[0].name))
+      COHORT_RETURN_IF_ERROR(checker.Relay(subject));
+    if (mesh.empty() ? name == kExpert || name == "etp-ep" : name == mesh.back().name) {
+      COHORT_RETURN_IF_ERROR(checker.AllToAll(subject));
+    }
   }
   return absl::OkStatus();
 }
 
 absl::Status Cycle::UseNvls() {
+  const int64_t before = parts_.witness.BindingsMade();
   // Group::nvls() cannot choose them: members in different NVLink domains may disagree on it.
   for (const std::string& name : layout_.communicators) {
     COHORT_RETURN_IF_ERROR(checker_->AllReduce(*Find(name), large_count_));
   }
+  const int64_t made = number_ > 1 ? parts_.witness.BindingsMade() - before : 0;
+  parts_.recorder.Update([&](Record& record) { record.data_bindings += made; });
   return absl::OkStatus();
 }
 
@@ -168,10 +208,13 @@ absl::Status Cycle::UseCommunicators(const Expectation& layout) {
   return absl::OkStatus();
 }
 
+Report Cycle::EndLayout() {
+  return parts_.settings.Wants("kept") ? parts_.registry.Recycle() : parts_.registry.Destroy();
+}
+
 absl::Status Cycle::Teardown(bool abort) {
   Registry& registry = parts_.registry;
-  COHORT_RETURN_IF_ERROR(
-      Audit(abort ? registry.Abort("--abort_every") : registry.Destroy(), abort));
+  COHORT_RETURN_IF_ERROR(Audit(abort ? registry.Abort("--abort_every") : EndLayout(), abort));
   ExpectStale(subjects_, "the teardown");
   if (!std::ranges::all_of(attachments_, &Attachment::stale)) {
     parts_.recorder.Wrong("an attachment is still alive after the teardown");
@@ -179,10 +222,8 @@ absl::Status Cycle::Teardown(bool abort) {
   subjects_.clear();
   attachments_.clear();
 
-  // This tool makes no group that a teardown spares, so whatever is listed now is a leak.
-  Report inventory = registry.Inventory();
-  for (Report::Item& item : inventory.items) item.outcome = Report::kStranded;
-  COHORT_RETURN_IF_ERROR(Audit(inventory));
+  COHORT_RETURN_IF_ERROR(Audit(Leftovers(
+      registry, !abort && (parts_.settings.Wants("warm") || parts_.settings.Wants("kept")))));
   parts_.recorder.Tick();
   return FreeRegistered();
 }
@@ -199,7 +240,14 @@ absl::Status Cycle::Audit(const Report& report, bool aborted) {
     return {cause.code(), absl::StrCat(cause.message(), "\n", report.ToString())};
   }
   parts_.recorder.Update([&](Record& record) {
+    if (parts_.device != nullptr && report.verified && record.unchecked.empty()) {
+      record.unchecked = report.verified->message();
+    }
     for (const Report::Item& item : report.items) {
+      if (item.kind == "nccl-bootstrap" && !record.gone.empty()) {
+        record.creation_cut_short = true;
+        continue;
+      }
       const bool known = std::ranges::any_of(record.leftovers, [&](const Leftover& leftover) {
         return leftover.kind == item.kind && leftover.name == item.name;
       });

@@ -9,13 +9,18 @@
 #include "absl/status/statusor.h"
 #include "gpu/device.h"
 #include "pg/registry.h"
+#include "tools/common/mailbox.h"
 #include "tools/stress/checker.h"
-#include "tools/stress/mailbox.h"
 #include "tools/stress/record.h"
 #include "tools/stress/settings.h"
 #include "topology/layout.h"
+#include "witness/witness.h"
 
 namespace cohort::tools::stress {
+
+// What the ledger lists after a teardown. All of it is marked as stranded, but for warm parents and
+// idle communicators if the teardown `spares` those.
+Report Leftovers(const Registry& registry, bool spares);
 
 // What a layout must give one rank.
 struct Expectation {
@@ -39,6 +44,7 @@ class Cycle {
     std::shared_ptr<const gpu::Device> device;  // Current, or null on the host backend.
     Recorder& recorder;
     Lockstep& lockstep;
+    const witness::Witness& witness;
   };
 
   static absl::StatusOr<std::unique_ptr<Cycle>> Create(const Parts& parts,
@@ -47,6 +53,8 @@ class Cycle {
 
   // `number` counts from 1.
   absl::Status Run(int number);
+  // After a recovery: uses the groups that it has made, and ends them. Gives when all had worked.
+  absl::StatusOr<Instant> Resume();
 
  private:
   Cycle(const Parts& parts, Expectation layout, Expectation other, size_t large_count,
@@ -61,6 +69,8 @@ class Cycle {
   absl::Status UseNvls();
   absl::Status UseCommunicators(const Expectation& layout);
   absl::Status Teardown(bool abort);
+  // Destroy, or Recycle under --workload=kept.
+  Report EndLayout();
   // Turns a teardown that failed into an error, and records what a good one left behind.
   absl::Status Audit(const Report& report, bool aborted = false);
   void ExpectStale(const std::vector<Subject>& subjects, std::string_view after);
@@ -68,6 +78,7 @@ class Cycle {
   // In workloads.cc.
   absl::Status RunWorkload(std::string_view name);
   absl::Status Lazy();
+  absl::Status Alternate(std::string_view way);
   absl::Status Collectives();
   absl::Status Background();
   absl::Status Reconfigure();
@@ -78,6 +89,9 @@ class Cycle {
   absl::Status Graphs();
   // The group that gets buffers, windows and symmetric memory. Null outside the layout.
   const Subject* Carrier() const;
+  // The first group that NCCL may run on NVLS, where it binds a registered buffer. Else the
+  // carrier.
+  const Subject* NvlsCarrier() const;
   absl::Status FreeRegistered();
 
   const Parts parts_;

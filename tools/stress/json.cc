@@ -1,5 +1,3 @@
-#include <nlohmann/json.hpp>
-
 #include "tools/stress/render.h"
 
 namespace cohort::tools::stress {
@@ -9,9 +7,11 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Platform, backend, backend_reason, device, nc
                                    workloads, skipped)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Leftover, kind, name, site, detail, groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseTimes, name, microseconds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, rank, platform, cycles, measures, phases, leftovers,
-                                   wrong, leak, usage_error, failure, timed_out, absent, stuck_in,
-                                   unreleased, signal)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recovery, lost, seconds)  // Also part of the report's format.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, rank, platform, cycles, extended, data_bindings,
+                                   measures, phases, leftovers, wrong, leak, unchecked, standing_by,
+                                   counted_out, gone, recoveries, creation_cut_short, usage_error,
+                                   failure, timed_out, absent, stuck_in, unreleased, signal)
 
 // The names of these members are part of the report's format.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Finding, resource, ranks, per_cycle, groups, site,
@@ -19,15 +19,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Finding, resource, ranks, per_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Problem, ranks, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(PhaseRow, name, median_ms, max_ms, worst_rank)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(NvlsUse, exercised, reason, bindings_made,
-                                                  bindings_freed)
+                                                  bindings_freed, data_bindings)
 
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-std::string Text(const Json& json, int indent) {
-  return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-}
 
 Json ResourceJson(const ResourceRow& row) {
   Json json;
@@ -60,12 +54,14 @@ std::string RenderJson(const Summary& summary) {
   json["ranks"] = summary.ranks;
   json["cycles"] = summary.cycles;
   json["cycles_asked"] = summary.cycles_asked;
+  json["extra_cycles"] = summary.extra_cycles;
   json["layout"] = summary.layout;
   json["workloads"] = summary.platform.workloads;
   json["workloads_skipped"] = summary.platform.skipped;
   json["settings"] = summary.settings;
   json["signal"] = summary.signal;
   json["lost_ranks"] = summary.lost;
+  json["recoveries"] = summary.recoveries;
   json["failures"] = summary.failures;
   json["wrong"] = summary.wrong;
   json["leaks"] = summary.findings;
@@ -75,14 +71,14 @@ std::string RenderJson(const Summary& summary) {
   for (const ResourceRow& row : summary.resources) {
     json["resources"][std::string(row.measure.name)] = ResourceJson(row);
   }
-  return Text(json, 1) + "\n";
+  return JsonText(json);
 }
 
-std::string EncodeRecord(const Record& record) { return Text(record, -1); }
+Json EncodeRecord(const Record& record) { return record; }
 
-std::optional<Record> DecodeRecord(const std::string& text) {
+std::optional<Record> DecodeRecord(const Json& json) {
   try {
-    return Json::parse(text).get<Record>();
+    return json.get<Record>();
   } catch (const Json::exception&) {
     return std::nullopt;  // From another version of the tool. Its rank counts as lost.
   }

@@ -2,7 +2,7 @@
 # usage: launch.sh RANKS COHORT-STRESS [FLAGS]
 # Runs cohort-stress on this machine so that the other ranks outlive a dead one, and ends with the
 # tool's status. OpenMPI 4.1 offers one or the other: with --enable-recovery, mpirun always exits 0.
-# So each rank notes its own status. See docs/stress.md.
+# So each rank notes its own status. See docs/leak-gate.md.
 set -euo pipefail
 if (($# < 2)); then
   echo "usage: launch.sh RANKS COHORT-STRESS [FLAGS]" >&2
@@ -23,7 +23,8 @@ for i in "${!words[@]}"; do
   config=${words[i]#--config=}
   [[ ${words[i]} == --config=* || ${words[i - 1]} == --config ]] || continue
   if [[ $config == - || $config == /dev/stdin || -p $config ]]; then
-    cat -- "$config" >"$notes/config$i"
+    # More than the tool accepts, and an end to a pipe that has none.
+    head -c 2M -- "$config" >"$notes/config$i"
     words[i]=${words[i]%"$config"}$notes/config$i
   fi
 done

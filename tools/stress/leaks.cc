@@ -1,36 +1,24 @@
 #include "tools/stress/leaks.h"
 
 #include <fcntl.h>
-#include <mpi.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "gpu/nccl.h"
 #include "nvls/capability.h"
+#include "tools/common/cli.h"
+#include "tools/stress/settings.h"
 
 namespace cohort::tools::stress {
 namespace {
 
 constexpr size_t kHeapBytes = 1 << 20;
 constexpr size_t kGpuBytes = 4 << 20;
-
-// A global, since MPI's functions have nowhere else to look.
-std::atomic<int64_t> mpi_communicators = 0;
-
-int CountNew(int result, const MPI_Comm* made) {
-  if (result == MPI_SUCCESS && *made != MPI_COMM_NULL) ++mpi_communicators;
-  return result;
-}
-
-absl::Status LeakMpiCommunicator() {
-  MPI_Comm communicator = MPI_COMM_NULL;
-  if (MPI_Comm_dup(MPI_COMM_SELF, &communicator) == MPI_SUCCESS) return absl::OkStatus();
-  return absl::ResourceExhaustedError("MPI_Comm_dup failed");
-}
+constexpr size_t kNvlsBytes = 8 << 20;
 
 absl::Status LeakNcclCommunicator() {
   COHORT_ASSIGN_OR_RETURN(const gpu::Nccl* nccl, gpu::Nccl::Load());
@@ -70,6 +58,48 @@ absl::Status LeakMulticast(const gpu::Device& device) {
   return nvls::BindError(nvls::Diagnose(device, bound), bound);
 }
 
+// Frees all that it makes. NCCL itself loses a slot when the first NVLS all-reduce in a registered
+// buffer is in place. The all-reduce is only prepared, so no kernel runs.
+absl::Status LeakRegistration(Lockstep& lockstep) {
+  COHORT_ASSIGN_OR_RETURN(const gpu::Nccl* nccl, gpu::Nccl::Load());
+  ncclUniqueId id = {};
+  if (lockstep.rank() == 0) COHORT_RETURN_IF_ERROR(COHORT_NCCL(*nccl, ncclGetUniqueId, &id));
+  COHORT_ASSIGN_OR_RETURN(const std::string first,
+                          lockstep.FromFirstRank(std::string(id.internal, sizeof id)));
+  first.copy(id.internal, sizeof id);
+  gpu::NcclConfig config;
+  ncclComm_t comm = nullptr;
+  COHORT_RETURN_IF_ERROR(COHORT_NCCL(*nccl, ncclCommInitRankConfig, &comm, lockstep.size(), id,
+                                     lockstep.rank(), config.get()));
+  void* buffer = nullptr;
+  void* handle = nullptr;
+  COHORT_RETURN_IF_ERROR(COHORT_NCCL(*nccl, ncclMemAlloc, &buffer, kNvlsBytes));
+  COHORT_RETURN_IF_ERROR(COHORT_NCCL(*nccl, ncclCommRegister, comm, buffer, kNvlsBytes, &handle));
+  COHORT_RETURN_IF_ERROR(COHORT_NCCL(*nccl, ncclGroupStart));
+  absl::Status status =
+      COHORT_NCCL(*nccl, ncclAllReduce, buffer, buffer, kNvlsBytes / sizeof(float), ncclFloat32,
+                  ncclSum, comm, nullptr);
+  ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+  status.Update(COHORT_NCCL(*nccl, ncclGroupSimulateEnd, &info));
+  status.Update(COHORT_NCCL(*nccl, ncclCommDeregister, comm, handle));
+  status.Update(COHORT_NCCL(*nccl, ncclCommDestroy, comm));
+  status.Update(COHORT_NCCL(*nccl, ncclMemFree, buffer));
+  return status;
+}
+
+absl::Status CheckRegistrationLeaks(int ranks) {
+  COHORT_ASSIGN_OR_RETURN(const gpu::Nccl* nccl, gpu::Nccl::Load());
+  if (!gpu::nccl::kBindsBufferTwice.In(nccl->version)) {
+    return absl::InvalidArgumentError(
+        "--leak=registration shows a fault that this NCCL does not have; leak another kind");
+  }
+  if (ranks >= kFewestMembersForNvls || std::getenv("NCCL_ALGO") != nullptr)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("--leak=registration needs an all-reduce on NVLS; start ", kFewestMembersForNvls,
+                   " or more ranks, or set NCCL_ALGO=NVLS"));
+}
+
 absl::Status LeakThread() {
   pthread_t thread = {};
   const auto sleep = [](void*) -> void* {
@@ -80,26 +110,31 @@ absl::Status LeakThread() {
 
 }  // namespace
 
-absl::Status CheckLeakKind(std::string_view kind, const gpu::Device* device) {
-  if (kind != "multicast") return absl::OkStatus();
+absl::Status CheckLeakKind(std::string_view kind, const gpu::Device* device, int ranks) {
+  if (kind != "multicast" && kind != kRegistrationLeak) return absl::OkStatus();
   const absl::Status support = device == nullptr
                                    ? absl::FailedPreconditionError("the host backend has none")
                                    : nvls::MulticastSupport(*device);
-  if (support.ok()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("--leak=multicast needs multicast, and ", support.message(),
-                   "; leak another kind, or use the simulator (./run sim)"));
+  if (support.ok()) return kind == kRegistrationLeak ? CheckRegistrationLeaks(ranks) : support;
+  return Usage("--leak=", kind, " needs multicast, and ", support.message(),
+               "; leak another kind, or use the simulator (./run sim)");
 }
 
-absl::Status Leak(std::string_view kind, const gpu::Device* device) {
+absl::Status Leak(std::string_view kind, const gpu::Device* device, Lockstep& lockstep) {
   if (kind == "communicator") {
-    return device != nullptr ? LeakNcclCommunicator() : LeakMpiCommunicator();
+    return device != nullptr ? LeakNcclCommunicator() : lockstep.job().LeakMpiCommunicator();
   }
   if (kind == "multicast") return LeakMulticast(*device);
+  if (kind == kRegistrationLeak) return LeakRegistration(lockstep);
   if (kind == "thread") return LeakThread();
   if (kind == "fd") {
     return open("/dev/null", O_RDONLY | O_CLOEXEC) < 0 ? absl::ErrnoToStatus(errno, "open")
                                                        : absl::OkStatus();
+  }
+  if (kind == "mmap") {
+    const void* const pages =
+        mmap(nullptr, kHeapBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return pages == MAP_FAILED ? absl::ErrnoToStatus(errno, "mmap") : absl::OkStatus();
   }
   if (kind == "memory" && device != nullptr) {
     CUdeviceptr address = 0;
@@ -109,40 +144,4 @@ absl::Status Leak(std::string_view kind, const gpu::Device* device) {
   return block != nullptr ? absl::OkStatus() : absl::ResourceExhaustedError("malloc failed");
 }
 
-int64_t LiveMpiCommunicators() { return mpi_communicators; }
-
 }  // namespace cohort::tools::stress
-
-using cohort::tools::stress::CountNew;
-
-int MPI_Comm_dup(MPI_Comm comm, MPI_Comm* made) {
-  return CountNew(PMPI_Comm_dup(comm, made), made);
-}
-
-int MPI_Comm_idup(MPI_Comm comm, MPI_Comm* made, MPI_Request* request) {
-  const int result = PMPI_Comm_idup(comm, made, request);
-  if (result == MPI_SUCCESS) ++cohort::tools::stress::mpi_communicators;
-  return result;
-}
-
-int MPI_Comm_create(MPI_Comm comm, MPI_Group group, MPI_Comm* made) {
-  return CountNew(PMPI_Comm_create(comm, group, made), made);
-}
-
-int MPI_Comm_create_group(MPI_Comm comm, MPI_Group group, int tag, MPI_Comm* made) {
-  return CountNew(PMPI_Comm_create_group(comm, group, tag, made), made);
-}
-
-int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm* made) {
-  return CountNew(PMPI_Comm_split(comm, color, key, made), made);
-}
-
-int MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm* made) {
-  return CountNew(PMPI_Comm_split_type(comm, type, key, info, made), made);
-}
-
-int MPI_Comm_free(MPI_Comm* comm) {
-  const int result = PMPI_Comm_free(comm);
-  if (result == MPI_SUCCESS) --cohort::tools::stress::mpi_communicators;
-  return result;
-}

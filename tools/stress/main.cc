@@ -3,10 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "tools/cli.h"
-#include "tools/mpi_job.h"
-#include "tools/output.h"
-#include "tools/stress/mailbox.h"
+#include "tools/common/any_job.h"
+#include "tools/common/cli.h"
+#include "tools/common/output.h"
 #include "tools/stress/render.h"
 #include "tools/stress/settings.h"
 #include "tools/stress/supervisor.h"
@@ -15,16 +14,15 @@ int main(int argc, char** argv) {
   using namespace cohort::tools;
   stress::Settings settings;
   if (const auto text = stress::ParseSettings({argv + std::min(argc, 1), argv + argc}, settings)) {
-    return !MpiJob::IsFirstRank() || WriteReport("-", *text).ok() ? kExitClean : kExitFailure;
+    return !Job::IsFirstRank() || WriteReport("-", *text).ok() ? kExitClean : kExitFailure;
   }
   stress::CatchSignals();
-  stress::Mailbox supervisors(/*tag=*/1);
-  stress::Mailbox runners(/*tag=*/2);
-  const absl::StatusOr<std::unique_ptr<MpiJob>> job =
-      MpiJob::Start(settings.share_gpu, settings.options.deadline);
+  const absl::StatusOr<std::unique_ptr<Job>> job =
+      StartJob(settings.bootstrap, settings.share_gpu, settings.options.deadline);
   if (!job.ok()) {
+    if (!settings.error.ok()) stress::Complain(settings.error.message());
     stress::Complain(job.status().message());
-    return kExitFailure;
+    return settings.error.ok() ? Job::ExitStatus(job.status()) : kExitUsage;
   }
-  return stress::Supervisor(settings, **job, supervisors, runners).Run();
+  return stress::Supervisor(settings, **job).Run();
 }

@@ -3,48 +3,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "tools/output.h"
+#include "tools/common/junit.h"
+#include "tools/common/output.h"
 #include "tools/stress/render.h"
 
 namespace cohort::tools::stress {
 namespace {
-
-class JunitSuite {
- public:
-  void Pass(std::string_view name) { Add(name, ""); }
-  void Skip(std::string_view name, std::string_view why) {
-    ++skipped_;
-    Add(name, absl::StrCat("<skipped message=\"", EscapeMarkup(why), "\"/>"));
-  }
-  // Passes if there are no problems.
-  void Check(std::string_view name, const std::vector<std::string>& problems) {
-    if (problems.empty()) return Pass(name);
-    ++failures_;
-    Add(name, absl::StrCat("<failure message=\"", EscapeMarkup(problems[0]), "\">",
-                           EscapeMarkup(absl::StrJoin(problems, "\n")), "</failure>"));
-  }
-
-  std::string Text(std::string_view output) const {
-    return absl::StrCat(
-        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n"
-        "<testsuite name=\"cohort-stress\" tests=\"",
-        tests_, "\" failures=\"", failures_, "\" errors=\"0\" skipped=\"", skipped_, "\">\n",
-        cases_, "<system-out>", EscapeMarkup(output),
-        "</system-out>\n</testsuite>\n</testsuites>\n");
-  }
-
- private:
-  void Add(std::string_view name, std::string_view body) {
-    ++tests_;
-    absl::StrAppend(&cases_, "<testcase classname=\"cohort-stress\" name=\"", name, "\">", body,
-                    "</testcase>\n");
-  }
-
-  std::string cases_;
-  int tests_ = 0;
-  int failures_ = 0;
-  int skipped_ = 0;
-};
 
 std::vector<std::string> Lines(const std::vector<Problem>& problems) {
   std::vector<std::string> lines;
@@ -103,7 +67,7 @@ std::string Plot(const Summary& summary, const ResourceRow& row) {
     top = std::max(top, series->peak);
     cycles = std::max(cycles, series->count);
   }
-  const auto amount = [&](double value) { return nvls::FormatAmount(value, row.measure.bytes); };
+  const auto amount = [&](double value) { return witness::FormatAmount(value, row.measure.bytes); };
   const std::string label = EscapeMarkup(row.measure.label);
   std::string text = absl::StrFormat(
       R"(<figure class="%s"><figcaption><b>%s</b><small>%s%s; rank %d: %s to %s</small></figcaption>
@@ -133,33 +97,38 @@ std::string Plot(const Summary& summary, const ResourceRow& row) {
 }  // namespace
 
 std::string RenderJunit(const Summary& summary) {
-  JunitSuite suite;
+  using enum JunitSuite::Outcome;
+  JunitSuite suite("cohort-stress");
+  const auto check = [&](std::string_view name, const std::vector<std::string>& problems) {
+    if (problems.empty()) return suite.Add(name, kPassed);
+    suite.Add(name, kFailure, problems[0], absl::StrJoin(problems, "\n"));
+  };
   std::vector<std::string> failures = Lines(summary.failures);
   if (summary.verdict == Verdict::kFailed && failures.empty()) failures.push_back(summary.headline);
-  suite.Check("run", failures);
-  suite.Check("values", Lines(summary.wrong));
-  const auto findings = [&](const auto& matches) {
-    std::vector<std::string> lines;
-    for (const Finding& finding : summary.findings) {
-      if (matches(finding)) lines.push_back(finding.text);
-    }
-    return lines;
-  };
-  suite.Check("ledger", findings([](const Finding& finding) { return finding.per_cycle == 0; }));
-  if (summary.nvls.exercised) {
-    suite.Pass("nvls");
+  check("run", failures);
+  if (summary.values_checked || !summary.wrong.empty()) {
+    check("values", Lines(summary.wrong));
   } else {
-    suite.Skip("nvls", "NVLS not exercised: " + summary.nvls.reason);
+    suite.Add("values", kSkipped, "--no_check_values was given");
   }
+  std::vector<std::string> entries;
+  for (const Finding& finding : summary.findings) {
+    if (finding.per_cycle == 0) entries.push_back(finding.text);
+  }
+  check("ledger", entries);
+  suite.Add("nvls", summary.nvls.exercised ? kPassed : kSkipped,
+            "NVLS not exercised: " + summary.nvls.reason);
   for (const ResourceRow& row : summary.resources) {
     const std::string_view name = row.measure.name;
     if (row.measure.cumulative) continue;
     if (row.state == ResourceRow::kUnavailable) {
-      suite.Skip(name, "not counted: " + row.series.unavailable);
+      suite.Add(name, kSkipped, "not counted: " + row.series.unavailable);
     } else if (row.state == ResourceRow::kUnjudged) {
-      suite.Skip(name, "too few cycles to judge growth");
+      suite.Add(name, kSkipped, "too few cycles to judge growth");
+    } else if (row.state == ResourceRow::kGrowing) {
+      check(name, {row.text});
     } else {
-      suite.Check(name, findings([&](const Finding& finding) { return finding.resource == name; }));
+      suite.Add(name, kPassed);
     }
   }
   return suite.Text(absl::StrCat(PlatformText(summary.platform), "\n", RenderText(summary)));
@@ -170,8 +139,8 @@ std::string RenderHtml(const Summary& summary) {
   std::string page =
       absl::StrCat(kPageHead, "<title>cohort-stress: ", verdict, "</title>\n<h1 class=\"", verdict,
                    "\">", EscapeMarkup(summary.headline), "</h1>\n");
-  absl::StrAppend(&page, "<p>cohort-stress: ", summary.cycles, " cycles on ", summary.ranks,
-                  " ranks (", summary.layout, "); ", EscapeMarkup(PlatformText(summary.platform)),
+  absl::StrAppend(&page, "<p>cohort-stress: ", RunText(summary), " (", summary.layout, "); ",
+                  EscapeMarkup(PlatformText(summary.platform)),
                   summary.platform.workloads.empty() ? "" : "; workloads: ",
                   absl::StrJoin(summary.platform.workloads, ", "), "</p>\n<ul>\n");
   for (const std::string& line : Remarks(summary)) {

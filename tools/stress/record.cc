@@ -1,7 +1,6 @@
 #include "tools/stress/record.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -27,10 +26,18 @@ void Series::Add(int64_t value) {
   last = value;
 }
 
+witness::Growth Series::Judge(const witness::GrowthRule& rule) const {
+  witness::Growth growth = witness::JudgeGrowth(samples, rule);
+  growth.per_cycle /= stride;
+  // A long run's last cycles may come after its last sample.
+  growth.in_doubt |= count > 0 && last > samples.back() + rule.noise;
+  return growth;
+}
+
 std::vector<Measure> Measures() {
   std::vector<Measure> measures;
   measures.reserve(kLedgerEntries + 1);
-  for (const nvls::ResourceInfo& info : nvls::kResources) {
+  for (const witness::ResourceInfo& info : witness::kResources) {
     measures.push_back({info.name, info.label, info.bytes, info.cumulative, info.rule});
   }
   measures.push_back({"mpi_communicators", "MPI communicators"});
@@ -41,7 +48,6 @@ std::vector<Measure> Measures() {
 Recorder::Recorder(int rank) {
   record_.rank = rank;
   record_.measures.resize(Measures().size());
-  Tick();
 }
 
 Record Recorder::Copy() const {
@@ -63,10 +69,6 @@ void Recorder::AddTime(std::string_view phase, absl::Duration time) {
   }
   times->microseconds.Add(absl::ToInt64Microseconds(time));
 }
-
-void Recorder::Tick() { tick_ = absl::ToInt64Nanoseconds(Uptime()); }
-
-absl::Duration Recorder::SinceTick() const { return Uptime() - absl::Nanoseconds(tick_.load()); }
 
 std::string Recorder::Place() const {
   if (phase_ == kStartUp || phase_ == kShutdown) return phase_;
@@ -106,14 +108,9 @@ void Recorder::Interrupt(std::string_view signal) {
   record_.signal = signal;
 }
 
-absl::Duration Uptime() {
-  return absl::FromChrono(
-      std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()));
-}
-
 absl::Status Backoff::Sleep(std::string_view waiting_for) {
   if (recorder_.halted()) return absl::CancelledError("the run has halted");
-  const absl::Duration waited = Uptime() - start_;
+  const absl::Duration waited = Now() - start_;
   if (waited > limit_) {
     return absl::DeadlineExceededError(
         absl::StrCat("waited ", absl::FormatDuration(limit_), " in vain for ", waiting_for,

@@ -10,9 +10,13 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "nvls/resource.h"
+#include "base/clock.h"
+#include "witness/resource.h"
 
 namespace cohort::tools::stress {
+
+using internal::Instant;
+using internal::Now;
 
 // One value for each cycle, in storage that never grows: that would look like a leak. When it is
 // full, every other sample is dropped.
@@ -21,6 +25,7 @@ struct Series {
 
   Series() { samples.reserve(kCapacity); }
   void Add(int64_t value);
+  witness::Growth Judge(const witness::GrowthRule& rule) const;
 
   std::vector<int64_t> samples;  // samples[i] is the value number i * stride.
   int64_t stride = 1;
@@ -36,11 +41,11 @@ struct Measure {
   std::string_view label;
   bool bytes = false;
   bool cumulative = false;
-  nvls::GrowthRule rule = {};
+  witness::GrowthRule rule = {};
 };
 std::vector<Measure> Measures();
-constexpr size_t IndexOf(nvls::Resource resource) { return static_cast<size_t>(resource); }
-inline constexpr size_t kMpiCommunicators = nvls::kResources.size();
+constexpr size_t IndexOf(witness::Resource resource) { return static_cast<size_t>(resource); }
+inline constexpr size_t kMpiCommunicators = witness::kResources.size();
 inline constexpr size_t kLedgerEntries = kMpiCommunicators + 1;
 
 // What the run was made on. Empty until the registry exists.
@@ -68,16 +73,31 @@ struct PhaseTimes {
   Series microseconds;
 };
 
+struct Recovery {
+  std::vector<int> lost;
+  double seconds = 0;  // From their last sign of life until a collective has run on every group.
+};
+
 // All that one rank has to say about the run.
 struct Record {
   int rank = 0;
   Platform platform;
-  int cycles = 0;                // Completed.
+  int cycles = 0;                // Completed, the extra ones included.
+  bool extended = false;         // Whether the ranks agreed on extra cycles.
+  int64_t data_bindings = 0;     // Made by the large all-reduces, after the first cycle.
   std::vector<Series> measures;  // As in Measures().
   std::vector<PhaseTimes> phases;
   std::vector<Leftover> leftovers;
   std::vector<std::string> wrong;
-  std::string leak;  // The --leak flag.
+  std::string leak;       // The --leak flag.
+  std::string unchecked;  // Why a teardown was not compared with the driver's count.
+
+  // Under --spares.
+  bool standing_by = false;
+  bool counted_out = false;
+  std::vector<int> gone;  // The ranks that the library has named.
+  std::vector<Recovery> recoveries;
+  bool creation_cut_short = false;
 
   std::string usage_error;
   std::string failure;
@@ -108,8 +128,10 @@ class Recorder {
   void Enter(std::string_view phase);
   void AddTime(std::string_view phase, absl::Duration time);
   // Shows that the rank is alive. At most one call that can wait may follow before the next.
-  void Tick();
-  absl::Duration SinceTick() const;
+  void Tick() { tick_ = Now(); }
+  // Until the next tick, the rank may wait for any time.
+  void Rest() { tick_ = Instant::Never(); }
+  absl::Duration SinceTick() const { return Now() - tick_.load(); }
 
   // Each of these halts the run. Only the first counts, since errors after it are its effects.
   void Fail(const absl::Status& error);
@@ -130,13 +152,10 @@ class Recorder {
   mutable std::mutex mutex_;
   Record record_;
   std::string phase_{kStartUp};
-  std::atomic<int64_t> tick_ = 0;
+  std::atomic<Instant> tick_ = Now();
   std::atomic<bool> halted_ = false;
   std::atomic<bool> stopping_ = false;
 };
-
-// The time on a clock that is never set.
-absl::Duration Uptime();
 
 // Sleeps between the polls of one wait, briefly at first.
 class Backoff {
@@ -149,7 +168,7 @@ class Backoff {
  private:
   const Recorder& recorder_;
   const absl::Duration limit_;
-  const absl::Duration start_ = Uptime();
+  const Instant start_ = Now();
 };
 
 }  // namespace cohort::tools::stress

@@ -33,12 +33,12 @@ std::string RenderHtml(const Summary& summary);
 
 // In json.cc.
 
-// Fields may be added to a version, and none may change or go; see docs/stress.md.
+// Fields may be added to a version, and none may change or go; see docs/leak-gate.md.
 inline constexpr int kFormatVersion = 1;
 std::string RenderJson(const Summary& summary);
 
 // A record on its way between ranks.
-std::string EncodeRecord(const Record& record);
-std::optional<Record> DecodeRecord(const std::string& text);
+Json EncodeRecord(const Record& record);
+std::optional<Record> DecodeRecord(const Json& json);
 
 }  // namespace cohort::tools::stress

@@ -4,12 +4,10 @@
 #include <array>
 #include <cstdio>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
-#include "pg/mpi.h"
-#include "tools/output.h"
-#include "tools/stress/cycle.h"
+#include "tools/common/layout_flags.h"
+#include "tools/common/output.h"
 #include "tools/stress/leaks.h"
 #include "tools/stress/render.h"
 
@@ -18,7 +16,7 @@ namespace {
 
 constexpr absl::Duration kProgressPeriod = absl::Seconds(2);
 constexpr auto kGpuWorkloads = std::to_array<std::string_view>(
-    {"suspend", "buffers", "windows", "symmetric", "staging", "graphs"});
+    {"warm", "suspend", "buffers", "windows", "symmetric", "staging", "graphs"});
 
 std::string DumpPath(const Settings& settings, int rank) {
   return absl::StrCat(settings.dump, ".", rank, ".json");
@@ -35,26 +33,23 @@ absl::Status CheckPaths(const Settings& settings, int rank) {
                       {settings.config});
 }
 
-absl::StatusOr<internal::Layout> LayoutFor(LayoutConfig config, int ranks) {
-  if (config.world.value_or(ranks) != ranks) {
-    return absl::InvalidArgumentError(absl::StrCat("the layout is for a world of ", *config.world,
-                                                   " ranks, but this job has ", ranks,
-                                                   "; start it with -n ", *config.world));
-  }
-  config.world = ranks;
-  return internal::Layout::Create(std::move(config));
-}
-
 // A negative control that cannot trip would pass for a clean run.
 absl::Status CheckEnoughCycles(const Settings& settings) {
   int needed = 0;
   for (const Measure& measure : Measures()) {
-    needed = std::max(needed, nvls::CyclesNeeded(measure.rule));
+    needed = std::max(needed, witness::CyclesNeeded(measure.rule));
   }
   if (settings.leak.empty() || settings.cycles >= needed) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("--leak cannot show as growth in ",
-                                                 settings.cycles, " cycles; give --cycles=", needed,
-                                                 " or more"));
+  return Usage("--leak cannot show as growth in ", settings.cycles,
+               " cycles; give --cycles=", needed, " or more");
+}
+
+bool InDoubt(const Record& record) {
+  const std::vector<Measure> measures = Measures();
+  for (size_t i = 0; i < measures.size(); ++i) {
+    if (!measures[i].cumulative && record.measures[i].Judge(measures[i].rule).in_doubt) return true;
+  }
+  return false;
 }
 
 // When all ranks time out alike, this often tells which of them is inside the call that hangs.
@@ -101,6 +96,17 @@ void Runner::Abort() {
   registry_->Abort("cohort-stress has halted");
 }
 
+absl::Status Runner::AwaitRank(int from, absl::FunctionRef<bool()> arrived) {
+  recorder_.Tick();
+  // The rank may itself be waiting, and its error would say more than this one.
+  Backoff backoff(recorder_, settings_.options.deadline + absl::Milliseconds(2500));
+  while (!arrived()) {
+    if (HasLostAMember()) return absl::UnavailableError("a rank has been lost");
+    COHORT_RETURN_IF_ERROR(backoff.Sleep(absl::StrCat("rank ", from)));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Runner::Refuse(const absl::Status& error) {
   if (!error.ok()) recorder_.Refuse(error);
   return error;
@@ -108,26 +114,21 @@ absl::Status Runner::Refuse(const absl::Status& error) {
 
 absl::StatusOr<internal::Layout> Runner::Agree() {
   COHORT_RETURN_IF_ERROR(Refuse(settings_.error));
-  absl::StatusOr<internal::Layout> layout = LayoutFor(settings_.layout, job_.size());
+  const int spares = settings_.options.spares;
+  if (spares >= job_.size()) {
+    return Refuse(Usage("--spares=", spares, " leaves none of the ", job_.size(),
+                        " ranks to run the cycles; start more ranks"));
+  }
+  absl::StatusOr<internal::Layout> layout = LayoutFor(settings_.layout, job_.size() - spares);
   COHORT_RETURN_IF_ERROR(Refuse(layout.status()));
   COHORT_RETURN_IF_ERROR(Refuse(CheckEnoughCycles(settings_)));
   COHORT_RETURN_IF_ERROR(Refuse(CheckPaths(settings_, job_.rank())));
 
   std::map<std::string, std::string> mine = layout->Describe();
   mine.merge(settings_.Describe());
-  constexpr std::string_view kSeparator("\0", 1);  // No argument can hold one.
-  COHORT_ASSIGN_OR_RETURN(
-      const std::string text,
-      lockstep_.Broadcast(absl::StrJoin(mine, kSeparator, absl::PairFormatter(kSeparator))));
-  std::map<std::string, std::string> first = absl::StrSplit(text, kSeparator[0]);
-  for (const auto& [name, value] : first) mine.try_emplace(name);
-  for (const auto& [name, value] : mine) {
-    if (value == first[name]) continue;
-    return Refuse(absl::InvalidArgumentError(absl::StrCat(
-        "the ranks disagree on ", name, ": rank 0 has \"", first[name], "\" and rank ", job_.rank(),
-        " has \"", value, "\"; give all ranks the same flags, apart from --leak")));
-  }
-  COHORT_RETURN_IF_ERROR(lockstep_.Meet());
+  const absl::Status same =
+      lockstep_.CheckSame(mine, "give all ranks the same flags, apart from --leak");
+  COHORT_RETURN_IF_ERROR(absl::IsInvalidArgument(same) ? Refuse(same) : same);
   return layout;
 }
 
@@ -135,10 +136,19 @@ absl::Status Runner::Open() {
   Options options = settings_.options;
   options.device = options.backend == Backend::kHost ? std::nullopt : job_.device();
   // The supervisor sees the halt and aborts. The watchdog's own abort would hide the cause.
-  options.on_fault = [this](const absl::Status& fault) { recorder_.Fail(fault); };
+  if (options.spares == 0) {
+    options.on_fault = [this](const absl::Status& fault) { recorder_.Fail(fault); };
+  } else {
+    options.on_event = std::bind_front(&Runner::Hear, this);
+  }
   recorder_.Tick();
+  COHORT_ASSIGN_OR_RETURN(std::unique_ptr<Bootstrap> bootstrap, job_.NewBootstrap());
   absl::StatusOr<std::unique_ptr<Registry>> registry =
-      Registry::Create(MpiBootstrap(MPI_COMM_WORLD), std::move(options));
+      Registry::Create(std::move(bootstrap), std::move(options));
+  if (!job_.has_mpi() && absl::StrContains(registry.status().message(), "backend cannot be used")) {
+    return Refuse(internal::Annotate("", registry.status(),
+                                     "; without a GPU, run under cohort-sim, or under mpirun"));
+  }
   if (absl::IsInvalidArgument(registry.status()) || absl::IsFailedPrecondition(registry.status())) {
     return Refuse(registry.status());
   }
@@ -160,15 +170,15 @@ absl::StatusOr<Platform> Runner::Survey(const gpu::Device* device) {
     const bool named = settings_.workloads.contains(name);
     const bool possible = device != nullptr || std::ranges::count(kGpuWorkloads, name) == 0;
     if (named && !possible) {
-      return Refuse(absl::InvalidArgumentError(absl::StrCat(
-          "--workload=", name, " needs a GPU, and this run is on the host backend; leave it out, ",
-          "use --workload=all, or use the simulator (./run sim)")));
+      return Refuse(Usage("--workload=", name,
+                          " needs a GPU, and this run is on the host backend; leave it out, ",
+                          "use --workload=all, or use the simulator (cohort-sim, or ./run sim)"));
     }
-    if (named || settings_.workloads.contains("all")) {
+    if (settings_.Wants(name)) {
       (possible ? platform.workloads : platform.skipped).push_back(name);
     }
   }
-  COHORT_RETURN_IF_ERROR(Refuse(CheckLeakKind(settings_.leak, device)));
+  COHORT_RETURN_IF_ERROR(Refuse(CheckLeakKind(settings_.leak, device, job_.size())));
   recorder_.Update([&](Record& record) {
     record.platform = platform;
     record.leak = settings_.leak;
@@ -190,35 +200,22 @@ absl::Status Runner::RunCycles(const internal::Layout& layout) {
   }
   COHORT_ASSIGN_OR_RETURN(const Platform platform, Survey(device.get()));
   if (job_.rank() == 0) Say(settings_, RenderHeader(settings_, platform, job_.size()));
-  COHORT_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Cycle> cycle,
-      Cycle::Create({settings_, platform.workloads, *registry_, device, recorder_, lockstep_},
-                    layout));
-  const nvls::Witness witness(device);
-
+  const witness::Witness witness(device);
+  std::unique_ptr<Cycle> cycle;
   const auto run = [&]() -> absl::Status {
-    absl::Duration reported = Uptime();
-    for (int done = 0; done < settings_.cycles; ++done) {
-      COHORT_RETURN_IF_ERROR(cycle->Run(done + 1));
-      if (!settings_.leak.empty()) {
-        recorder_.Enter("leak");
-        COHORT_RETURN_IF_ERROR(Leak(settings_.leak, device.get()));
-      }
-      // GPU memory is counted for the whole device, so no rank may be in a cycle meanwhile.
-      recorder_.Enter("sampling");
-      COHORT_RETURN_IF_ERROR(lockstep_.Meet());
-      Sample(witness);
-      COHORT_ASSIGN_OR_RETURN(const bool stop, lockstep_.Any(recorder_.stopping()));
-      recorder_.Update([](Record& record) { ++record.cycles; });
-      if (stop) break;
-      if (job_.rank() == 0 && Uptime() - reported > kProgressPeriod) {
-        reported = Uptime();
-        std::fprintf(stderr, "cycle %d of %d\n", done + 1, settings_.cycles);
-      }
-    }
-    return absl::OkStatus();
+    cycle.reset();
+    COHORT_ASSIGN_OR_RETURN(cycle, Cycle::Create({settings_, platform.workloads, *registry_, device,
+                                                  recorder_, lockstep_, witness},
+                                                 layout));
+    if (last_seen_ != Instant::Never()) COHORT_RETURN_IF_ERROR(Resume(*cycle));
+    return RunToEnd(*cycle, witness, device.get());
   };
-  absl::Status status = run();
+  absl::StatusOr<bool> go_on = settings_.options.spares == 0 ? true : StandBy();
+  while (go_on.value_or(false)) {
+    const absl::Status ran = run();
+    go_on = ran.ok() ? false : Recover(ran);
+  }
+  absl::Status status = go_on.status();
   if (!status.ok()) {
     // Before the cycle frees memory that queued work may use.
     recorder_.Fail(status);
@@ -229,11 +226,50 @@ absl::Status Runner::RunCycles(const internal::Layout& layout) {
   return status;
 }
 
-void Runner::Sample(const nvls::Witness& witness) {
-  const size_t entries = registry_->Inventory().items.size();
-  const nvls::Snapshot snapshot = witness.Take();
+absl::Status Runner::RunToEnd(Cycle& cycle, const witness::Witness& witness,
+                              const gpu::Device* device) {
+  if (!extended_) {
+    COHORT_ASSIGN_OR_RETURN(const bool go_on, RunUntil(settings_.cycles, cycle, witness, device));
+    bool doubt = false;
+    recorder_.Update([&](const Record& record) { doubt = InDoubt(record); });
+    COHORT_ASSIGN_OR_RETURN(extended_, lockstep_.Any(doubt && cycles_done_ == settings_.cycles));
+    recorder_.Update([&](Record& record) { record.extended = extended_; });
+    if (!extended_ || !go_on) return absl::OkStatus();
+  }
+  return RunUntil(int64_t{settings_.cycles} + settings_.ExtraCycles(), cycle, witness, device)
+      .status();
+}
+
+absl::StatusOr<bool> Runner::RunUntil(int64_t last, Cycle& cycle, const witness::Witness& witness,
+                                      const gpu::Device* device) {
+  Instant reported = Now();
+  while (cycles_done_ < last) {
+    COHORT_RETURN_IF_ERROR(cycle.Run(cycles_done_ + 1));
+    if (!settings_.leak.empty()) {
+      recorder_.Enter("leak");
+      COHORT_RETURN_IF_ERROR(Leak(settings_.leak, device, lockstep_));
+    }
+    // GPU memory is counted for the whole device, so no rank may be in a cycle meanwhile.
+    recorder_.Enter("sampling");
+    COHORT_RETURN_IF_ERROR(lockstep_.Meet());
+    Sample(witness);
+    COHORT_ASSIGN_OR_RETURN(const bool stop, lockstep_.Any(recorder_.stopping()));
+    recorder_.Update([&](Record& record) { record.cycles = ++cycles_done_; });
+    if (stop) return false;
+    if (lockstep_.rank() == 0 && Now() - reported > kProgressPeriod) {
+      reported = Now();
+      std::fprintf(stderr, "cycle %d of %s%s\n", cycles_done_, absl::StrCat(last).c_str(),
+                   last > settings_.cycles ? ", since a count has risen" : "");
+    }
+  }
+  return true;
+}
+
+void Runner::Sample(const witness::Witness& witness) {
+  const size_t entries = Leftovers(*registry_, /*spares=*/false).items.size();
+  const witness::Snapshot snapshot = witness.Take();
   recorder_.Update([&](Record& record) {
-    for (const nvls::ResourceInfo& info : nvls::kResources) {
+    for (const witness::ResourceInfo& info : witness::kResources) {
       Series& series = record.measures[IndexOf(info.resource)];
       if (const absl::StatusOr<int64_t>& count = snapshot[info.resource]; count.ok()) {
         series.Add(*count);
@@ -241,7 +277,11 @@ void Runner::Sample(const nvls::Witness& witness) {
         series.unavailable = count.status().message();
       }
     }
-    record.measures[kMpiCommunicators].Add(LiveMpiCommunicators());
+    if (const std::optional<int64_t> count = job_.LiveMpiCommunicators()) {
+      record.measures[kMpiCommunicators].Add(*count);
+    } else {
+      record.measures[kMpiCommunicators].unavailable = "the ranks met on a store";
+    }
     record.measures[kLedgerEntries].Add(entries);
   });
 }

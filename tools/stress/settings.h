@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -13,19 +14,30 @@
 
 namespace cohort::tools::stress {
 
+// NCCL tunes no all-reduce of a smaller group to NVLS, unless NCCL_ALGO tells it to.
+inline constexpr int kFewestMembersForNvls = 5;
+// The one --leak kind that all ranks make together.
+inline constexpr std::string_view kRegistrationLeak = "registration";
+
 // What the command line asks for.
 struct Settings {
   // The settings that all ranks must share, by flag, apart from the layout's.
   std::map<std::string, std::string> Describe() const;
+  bool Wants(const std::string& workload) const;
+  // How many cycles follow those asked for, if a count is in doubt then.
+  int ExtraCycles() const;
 
   std::string config;  // The file, if any.
   LayoutConfig layout;
   Options options = {.deadline = absl::Minutes(1)};
   int cycles = 50;
+  std::optional<int> extra_cycles;
   int abort_every = 0;
   int nvls_kib = 8 << 10;
+  std::string bootstrap = "auto";
   bool share_gpu = false;
   bool require_nvls = false;
+  bool check_values = true;
   std::set<std::string> workloads;  // Those that were named; "all" is one.
   std::string leak;
 

@@ -2,14 +2,12 @@
 
 #include <atomic>
 #include <csignal>
-#include <cstdio>
-#include <cstdlib>
 #include <future>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "tools/output.h"
+#include "tools/common/output.h"
 #include "tools/stress/render.h"
 #include "tools/stress/runner.h"
 #include "tools/stress/verdict.h"
@@ -41,9 +39,6 @@ void CatchSignals() {
 int Supervisor::Run() {
   Runner runner(settings_, job_, runners_, recorder_);
   const std::shared_future<void> run = std::async(std::launch::async, [&] { runner.Run(); });
-  const auto done_within = [run](absl::Duration time) {
-    return run.wait_for(absl::ToChronoMilliseconds(time)) == std::future_status::ready;
-  };
   std::jthread aborter;
   bool stuck = false;
   std::optional<Ending> ending;
@@ -53,53 +48,71 @@ int Supervisor::Run() {
       recorder_.Interrupt(number == SIGINT ? "SIGINT" : "SIGTERM");
       Announce(kUrgent);
     }
-    const bool done = done_within(absl::ZeroDuration());
+    const bool done = EndsWithin(run, absl::ZeroDuration());
     if (!done && !stuck && recorder_.SinceTick() > settings_.options.deadline + kOverrun) {
       stuck = true;
       recorder_.MarkStuck();
     }
-    const bool all_present = std::ssize(present_) == job_.size();
-    const bool called = all_present || (closing_since_ && Uptime() - *closing_since_ > kRollCall);
-    if (called && !all_present) recorder_.Halt();
+    NoteGone();
+    const bool all_present = std::ssize(present_) + std::ssize(gone_) == job_.size();
+    const bool called = all_present || (closing_since_ && Now() - *closing_since_ > kRollCall);
+    const bool silence = called && !all_present;
+    link_.Update(job_.CheckLink(silence ? kRollCall / 2 : settings_.options.deadline + kOverrun));
+    if (!link_.ok()) recorder_.Fail(link_);
+    if (silence) recorder_.Halt();
     if (recorder_.halted()) {
       Announce(kHalt);
       if (!aborter.joinable()) {
         // Again and again, since the runner may just be starting another call.
-        aborter = std::jthread([&runner, done_within] {
+        aborter = std::jthread([&runner, run] {
           do {
             runner.Abort();
-          } while (!done_within(absl::Milliseconds(250)));
+          } while (!EndsWithin(run, absl::Milliseconds(250)));
         });
       }
     }
     if (done) Announce(kPresent);
-    if (called && (done || stuck)) ending = Conclude();
+    if (!link_.ok() && (done || stuck)) {
+      ending = ConcludeAlone();
+    } else if (called && (done || stuck)) {
+      ending = Conclude();
+    }
     if (ending) break;
     Draft();
     if (done) {
       absl::SleepFor(kPollPeriod / 4);
     } else {
-      done_within(kPollPeriod);
+      EndsWithin(run, kPollPeriod);
     }
   }
-  if (!ending->broken) return ending->status;
+  if (ending->broken) job_.Quit(ending->status, /*end_all=*/sent_to_ == job_.rank());
+  return ending->status;
+}
 
-  std::fflush(nullptr);
-  // Nothing less makes mpirun end a frozen rank when it was told to let the job go on.
-  if (sent_to_ == job_.rank()) MPI_Abort(MPI_COMM_WORLD, ending->status);
-  std::_Exit(ending->status);
+void Supervisor::NoteGone() {
+  bool counted_out = false;
+  recorder_.Update([&](const Record& record) {
+    gone_.insert(record.gone.begin(), record.gone.end());
+    counted_out = record.counted_out;
+  });
+  for (const int rank : gone_) present_.erase(rank);
+  if (!counted_out) return;
+  Complain(
+      absl::StrCat("rank ", job_.rank(), " was counted as lost, and the job goes on without it"));
+  job_.Quit(kExitFailure);
 }
 
 std::optional<Supervisor::Ending> Supervisor::Listen() {
   while (const std::optional<Mailbox::Message> message = mailbox_.Poll()) {
-    const auto kind = static_cast<Kind>(message->text[0]);
-    if (kind == kEnd || kind == kBroken) return Ending{message->text[1], kind == kBroken};
+    if (gone_.contains(message->from)) continue;
+    const Kind kind = message->value[0];
+    if (kind == kEnd || kind == kBroken) return Ending{message->value[1], kind == kBroken};
     present_.insert(message->from);
     Announce(kPresent);
     if (kind == kHalt) recorder_.Halt();
-    if (kind == kUrgent && !urgent_since_) urgent_since_ = Uptime();
+    if (kind == kUrgent && !urgent_since_) urgent_since_ = Now();
     if ((kind == kDraft || kind == kFinal) && !finished_.contains(message->from)) {
-      if (std::optional<Record> record = DecodeRecord(message->text.substr(1))) {
+      if (std::optional<Record> record = DecodeRecord(message->value[1])) {
         records_[message->from] = *std::move(record);
         if (kind == kFinal) finished_.insert(message->from);
       }
@@ -110,21 +123,21 @@ std::optional<Supervisor::Ending> Supervisor::Listen() {
 
 void Supervisor::Announce(Kind kind) {
   if (!announced_.insert(kind).second) return;
-  if (!closing_since_) closing_since_ = Uptime();
-  if (kind != kPresent && !urgent_since_) urgent_since_ = Uptime();
+  if (!closing_since_) closing_since_ = Now();
+  if (kind != kPresent && !urgent_since_) urgent_since_ = Now();
   present_.insert(job_.rank());
   for (int rank = 0; rank < job_.size(); ++rank) {
-    if (rank != job_.rank()) mailbox_.Post(rank, std::string(1, kind));
+    if (rank != job_.rank() && !gone_.contains(rank)) mailbox_.Post(rank, Json::array({kind}));
   }
 }
 
 void Supervisor::Draft() {
   if (!urgent_since_ || draft_steps_ == 2) return;
-  if (Uptime() - *urgent_since_ < kDraftStep * (draft_steps_ + 1)) return;
+  if (Now() - *urgent_since_ < kDraftStep * (draft_steps_ + 1)) return;
   ++draft_steps_;
   if (draft_steps_ == 1) {
-    mailbox_.Post(Reporter(), static_cast<char>(kDraft) + EncodeRecord(recorder_.Copy()));
-  } else if (Reporter() == job_.rank()) {
+    mailbox_.Post(Reporter(), {kDraft, EncodeRecord(recorder_.Copy())});
+  } else if (Reporter() == job_.rank() && job_.CheckLink(kDraftStep).ok()) {
     Publish(/*draft=*/true);
   }
 }
@@ -132,12 +145,12 @@ void Supervisor::Draft() {
 std::optional<Supervisor::Ending> Supervisor::Conclude() {
   if (sent_to_ != Reporter()) {
     sent_to_ = Reporter();
-    sent_at_ = Uptime();
-    mailbox_.Post(sent_to_, static_cast<char>(kFinal) + EncodeRecord(recorder_.Copy()));
+    sent_at_ = Now();
+    mailbox_.Post(sent_to_, {kFinal, EncodeRecord(recorder_.Copy())});
   }
   // A rank can also be lost after it has answered.
   const absl::Duration patience = settings_.options.deadline + 2 * kOverrun;
-  const absl::Duration waited = Uptime() - sent_at_;
+  const absl::Duration waited = Now() - sent_at_;
   if (Reporter() != job_.rank()) {
     if (waited > patience + kOverrun) present_.erase(Reporter());
     return std::nullopt;
@@ -151,17 +164,33 @@ std::optional<Supervisor::Ending> Supervisor::Conclude() {
 
   const Ending ending = Publish(/*draft=*/false);
   for (int rank = 0; rank < job_.size(); ++rank) {
-    if (rank == job_.rank()) continue;
-    mailbox_.Post(rank, {ending.broken ? kBroken : kEnd, static_cast<char>(ending.status)});
+    if (rank == job_.rank() || gone_.contains(rank)) continue;
+    mailbox_.Post(rank, {ending.broken ? kBroken : kEnd, ending.status});
   }
-  for (int i = 0; i < 20 && !mailbox_.Sent(); ++i) absl::SleepFor(kPollPeriod);
+  mailbox_.Flush(20 * kPollPeriod);
   return ending;
+}
+
+// Every rank may be cut off, so the first one reports what it has, and calls no other lost.
+Supervisor::Ending Supervisor::ConcludeAlone() {
+  Complain(absl::StrCat("rank ", job_.rank(), " is cut off: ", link_.message()));
+  if (job_.rank() == 0) {
+    recorder_.Update([&](Record& record) {
+      record.failure = link_.message();
+      record.absent.clear();
+    });
+    records_[0] = recorder_.Copy();
+    for (int rank = 0; rank < job_.size(); ++rank) present_.insert(rank);
+    Publish(/*draft=*/false);
+  }
+  return {kExitFailure, /*broken=*/true};
 }
 
 Supervisor::Ending Supervisor::Publish(bool draft) {
   std::vector<Record> records;
   std::vector<int> silent;
   for (int rank = 0; rank < job_.size(); ++rank) {
+    if (gone_.contains(rank)) continue;
     if (!present_.contains(rank)) {
       silent.push_back(rank);
     } else if (const auto record = records_.find(rank); record != records_.end()) {
@@ -170,7 +199,7 @@ Supervisor::Ending Supervisor::Publish(bool draft) {
   }
   if (records.empty()) records.push_back(recorder_.Copy());
   const Summary summary = Summarize(settings_, job_.size(), std::move(records), silent);
-  Ending ending = {ExitStatus(summary.verdict), !summary.lost.empty()};
+  Ending ending = {ExitStatus(summary.verdict), !summary.lost.empty() || !gone_.empty()};
   for (const Record& record : summary.records) {
     // MPI may be half way through making a communicator, on which MPI_Finalize crashes.
     if (record.timed_out && summary.verdict == Verdict::kFailed) ending.broken = true;

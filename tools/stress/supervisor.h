@@ -5,8 +5,8 @@
 #include <set>
 
 #include "absl/time/time.h"
-#include "tools/mpi_job.h"
-#include "tools/stress/mailbox.h"
+#include "tools/common/job.h"
+#include "tools/common/mailbox.h"
 #include "tools/stress/record.h"
 #include "tools/stress/settings.h"
 
@@ -24,23 +24,27 @@ void CatchSignals();
 // second, since mpirun follows SIGTERM with SIGKILL after one.
 class Supervisor {
  public:
-  // Both mailboxes must outlive the job.
-  Supervisor(const Settings& settings, const MpiJob& job, Mailbox& own, Mailbox& runners)
-      : settings_(settings), job_(job), mailbox_(own), runners_(runners), recorder_(job.rank()) {}
+  Supervisor(const Settings& settings, Job& job)
+      : settings_(settings),
+        job_(job),
+        mailbox_(job.NewMailbox(/*tag=*/1)),
+        runners_(job.NewMailbox(/*tag=*/2)),
+        recorder_(job.rank()) {}
 
-  // Gives the exit status. If a rank is lost, MPI cannot be finalized, and it ends the process.
+  // Gives the exit status. If a rank is lost, the job cannot end in good order, and it ends the
+  // process.
   int Run();
 
  private:
-  // The first byte of a message.
-  enum Kind : char {
-    kPresent = 'P',
-    kUrgent = 'U',  // Present, and there has been a signal.
-    kHalt = 'H',    // Present, and there has been a failure.
-    kDraft = 'D',   // With a record so far.
-    kFinal = 'F',   // With a final record.
-    kEnd = 'E',     // With the exit status.
-    kBroken = 'B',  // The end of a job that has lost a rank.
+  // The first item of a message.
+  enum Kind {
+    kPresent,
+    kUrgent,  // Present, and there has been a signal.
+    kHalt,    // Present, and there has been a failure.
+    kDraft,   // With a record so far.
+    kFinal,   // With a final record.
+    kEnd,     // With the exit status.
+    kBroken,  // The end of a job that has lost a rank.
   };
 
   struct Ending {
@@ -48,28 +52,33 @@ class Supervisor {
     bool broken;
   };
 
+  // Takes over which ranks the library has named. They are not waited for, nor listened to.
+  void NoteGone();
   std::optional<Ending> Listen();
   void Announce(Kind kind);
   int Reporter() const { return *present_.begin(); }
   void Draft();
   std::optional<Ending> Conclude();
+  Ending ConcludeAlone();
   Ending Publish(bool draft);
 
   const Settings& settings_;
-  const MpiJob& job_;
+  Job& job_;
   Mailbox& mailbox_;
   Mailbox& runners_;
   Recorder recorder_;
 
+  absl::Status link_;  // Once it is not OK, this rank is cut off.
   std::set<Kind> announced_;
-  std::optional<absl::Duration> closing_since_;
-  std::optional<absl::Duration> urgent_since_;
+  std::optional<Instant> closing_since_;
+  std::optional<Instant> urgent_since_;
   std::set<int> present_;
+  std::set<int> gone_;
   std::map<int, Record> records_;
   std::set<int> finished_;  // The ranks whose record is final.
   int draft_steps_ = 0;
   int sent_to_ = -1;
-  absl::Duration sent_at_;
+  Instant sent_at_;
 };
 
 }  // namespace cohort::tools::stress

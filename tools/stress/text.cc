@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "tools/output.h"
+#include "tools/common/output.h"
 #include "tools/stress/render.h"
 
 namespace cohort::tools::stress {
@@ -55,8 +55,8 @@ std::string ResourceTable(const Summary& summary) {
     // Each of these has a count beside it, which says as much.
     if (row.measure.bytes && series.peak == 0) continue;
     absl::StrAppendFormat(&text, "%-48s %11s %11s %11d  %s\n", row.measure.label,
-                          nvls::FormatAmount(series.samples[0], row.measure.bytes),
-                          nvls::FormatAmount(series.last, row.measure.bytes), row.worst_rank,
+                          witness::FormatAmount(series.samples[0], row.measure.bytes),
+                          witness::FormatAmount(series.last, row.measure.bytes), row.worst_rank,
                           row.state == ResourceRow::kGrowing ? "GROWING" : row.StateName());
   }
   for (const auto& [reason, labels] : unavailable) {
@@ -97,7 +97,8 @@ std::vector<std::string> Remarks(const Summary& summary) {
   lines.push_back(nvls.exercised
                       ? absl::StrCat("NVLS: ", nvls.bindings_made, " multicast bindings made and ",
                                      nvls.bindings_freed,
-                                     " freed, over all ranks after the first cycle")
+                                     " freed, over all ranks after the first cycle; ",
+                                     nvls.data_bindings, " were for data")
                       : absl::StrCat("NVLS not exercised: ", nvls.reason));
   return lines;
 }

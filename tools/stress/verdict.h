@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tools/common/output.h"
 #include "tools/stress/record.h"
 #include "tools/stress/settings.h"
 
@@ -50,6 +51,7 @@ struct ResourceRow {
   int worst_rank = 0;  // The one that grew most.
   Series series = {};  // Of that rank.
   double per_cycle = 0;
+  std::string text = {};  // What grows and where, in a sentence.
 };
 
 struct NvlsUse {
@@ -58,6 +60,7 @@ struct NvlsUse {
   // Over all ranks, after the first cycle, in which the library probes for free slots.
   int64_t bindings_made = 0;
   int64_t bindings_freed = 0;
+  int64_t data_bindings = 0;  // Those that the large all-reduces made.
 };
 
 // The records of all ranks, joined and judged. Every report is drawn from this alone.
@@ -65,8 +68,11 @@ struct Summary {
   Verdict verdict = Verdict::kFailed;
   std::string headline;  // The verdict and its main reason, in one line.
   int ranks = 0;
-  int cycles = 0;  // That every surviving rank completed.
+  int cycles = 0;        // Of those asked for, that every surviving rank completed.
+  int extra_cycles = 0;  // After them, since a count was in doubt.
+  int extra_cycles_due = 0;
   int cycles_asked = 0;
+  bool values_checked = true;
   std::string layout;
   std::map<std::string, std::string> settings;
   Platform platform;
@@ -75,7 +81,8 @@ struct Summary {
   std::vector<Finding> findings;
   std::vector<Problem> wrong;
   std::vector<Problem> failures;
-  std::vector<int> lost;  // Dead, frozen or stuck.
+  std::vector<int> lost;             // Dead, frozen or stuck.
+  std::vector<Recovery> recoveries;  // Each as long as it took on the slowest rank.
   std::string signal;
   std::vector<std::string> notes;
 
@@ -88,8 +95,8 @@ struct Summary {
 Summary Summarize(const Settings& settings, int ranks, std::vector<Record> records,
                   const std::vector<int>& silent);
 
-// "rank 2" or "ranks 0-3, 8".
-std::string RanksText(const std::vector<int>& ranks);
+// "50 cycles on 4 ranks", or "50 cycles and 50 extra on 4 ranks".
+std::string RunText(const Summary& summary);
 // "tp 2, pp 2", leaving out what is 1.
 std::string LayoutText(const LayoutConfig& layout);
 

@@ -22,6 +22,7 @@ int Communicators(const Registry& registry, Report::Outcome outcome = Report::kH
 
 absl::Status Cycle::RunWorkload(std::string_view name) {
   if (name == "lazy") return Lazy();
+  if (name == "warm" || name == "kept") return Alternate(name);
   if (name == "collectives") return Collectives();
   if (name == "background") return Background();
   if (name == "reconfigure") return Reconfigure();
@@ -34,6 +35,7 @@ absl::Status Cycle::RunWorkload(std::string_view name) {
 }
 
 absl::Status Cycle::Lazy() {
+  if (parts_.settings.Wants("kept")) return UseCommunicators(layout_);  // It may have taken some.
   // Each first use must make one communicator, and nothing else may make any.
   int expected = 0;
   const auto count = [&](std::string_view after) {
@@ -51,6 +53,28 @@ absl::Status Cycle::Lazy() {
   return absl::OkStatus();
 }
 
+// Ends the layout, and goes through another and back. A way that spares nothing would pass for
+// clean.
+absl::Status Cycle::Alternate(std::string_view way) {
+  bool spared = false;
+  for (const Expectation* layout : {&other_, &layout_}) {
+    parts_.recorder.Tick();
+    const Report report = EndLayout();
+    COHORT_RETURN_IF_ERROR(Audit(report));
+    ExpectStale(subjects_, "the teardown");
+    spared |= report.Count("communicator", way == "kept" ? Report::kIdle : Report::kHeld) > 0;
+    parts_.recorder.Tick();
+    COHORT_RETURN_IF_ERROR(parts_.registry.Initialize(layout->config));
+    COHORT_RETURN_IF_ERROR(Adopt(*layout));
+    COHORT_RETURN_IF_ERROR(UseCommunicators(*layout));
+  }
+  COHORT_ASSIGN_OR_RETURN(spared, parts_.lockstep.Any(spared));
+  if (spared) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("--workload=", way, " left no communicator standing on any rank, so it tested ",
+                   "nothing; run it on several ranks, with room for them in memory and slots"));
+}
+
 absl::Status Cycle::Collectives() {
   for (const Subject& subject : subjects_) {
     for (const auto check :
@@ -63,13 +87,15 @@ absl::Status Cycle::Collectives() {
 }
 
 absl::Status Cycle::Background() {
-  const std::shared_future<Report> report = parts_.registry.DestroyInBackground();
+  const std::shared_future<Report> report = parts_.settings.Wants("kept")
+                                                ? parts_.registry.RecycleInBackground()
+                                                : parts_.registry.DestroyInBackground();
   ExpectStale(subjects_, "DestroyInBackground");
   COHORT_RETURN_IF_ERROR(Initialize());
   COHORT_RETURN_IF_ERROR(UseCommunicators(layout_));
   parts_.recorder.Tick();
   Backoff backoff(parts_.recorder, parts_.settings.options.deadline + absl::Seconds(2));
-  while (report.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+  while (!EndsWithin(report, absl::ZeroDuration())) {
     COHORT_RETURN_IF_ERROR(backoff.Sleep("the background teardown"));
   }
   return Audit(report.get());
@@ -91,7 +117,8 @@ absl::Status Cycle::Reconfigure() {
 absl::Status Cycle::Suspend() {
   COHORT_ASSIGN_OR_RETURN(const gpu::Nccl* nccl, gpu::Nccl::Load());
   for (const auto mode : {Registry::kReleaseCommunicators, Registry::kKeepCommunicators}) {
-    if (mode == Registry::kKeepCommunicators && nccl->version < gpu::kNcclSuspend) continue;
+    const bool can_keep = gpu::nccl::kSuspend.In(nccl->version) && !parts_.settings.options.warm;
+    if (mode == Registry::kKeepCommunicators && !can_keep) continue;
     parts_.recorder.Tick();
     COHORT_ASSIGN_OR_RETURN(const Report report, parts_.registry.Suspend(mode));
     COHORT_RETURN_IF_ERROR(Audit(report));
@@ -110,18 +137,29 @@ absl::Status Cycle::Suspend() {
 }
 
 const Subject* Cycle::Carrier() const {
+  const std::vector<MeshAxis>& mesh = layout_.config.mesh;
+  std::vector<std::string_view> kinds = {"tp", "ep", "dp-cp", "pp"};
+  if (!mesh.empty()) kinds.clear();
+  for (auto axis = mesh.rbegin(); axis != mesh.rend(); ++axis) kinds.emplace_back(axis->name);
   // All groups of a kind have one size, so all ranks pick the same kind.
-  for (const std::string_view kind : {"tp", "ep", "dp-cp", "pp"}) {
+  for (const std::string_view kind : kinds) {
     if (const Subject* subject = Find(kind); subject != nullptr && subject->size() > 1) {
       return subject;
     }
   }
-  return Find(kTensor);
+  return Find(kinds[0]);
+}
+
+const Subject* Cycle::NvlsCarrier() const {
+  const auto large = std::ranges::find_if(subjects_, [](const Subject& subject) {
+    return subject.size() >= kFewestMembersForNvls && subject.group.backend() == Backend::kNccl;
+  });
+  return large != subjects_.end() ? &*large : Carrier();
 }
 
 // The memory is new in each cycle, so a registration that NCCL keeps shows as growth.
 absl::Status Cycle::Register(bool window) {
-  const Subject* subject = Carrier();
+  const Subject* subject = window ? Carrier() : NvlsCarrier();
   if (subject == nullptr) return absl::OkStatus();
   COHORT_ASSIGN_OR_RETURN(const gpu::Nccl* nccl, gpu::Nccl::Load());
   const size_t count = std::max(large_count_, 8 * kCount);
@@ -189,13 +227,18 @@ absl::Status Cycle::Stage() {
   return checker.Expect(*subject, "staged copy", checker.in(*subject), expected);
 }
 
-// Captures one iteration over the tensor, expert and data groups. It is replayed twice, with an
-// eager step between, which one member of each group asks for.
+// Captures one iteration over the tensor, expert and data groups, or a mesh's last, middle and
+// first axes. It is replayed twice, with an eager step between, which one member of each group asks
+// for.
 absl::Status Cycle::Graphs() {
   COHORT_RETURN_IF_ERROR(parts_.registry.WarmUp());
   Checker& checker = *checker_;
   const gpu::Driver& driver = parts_.device->driver();
-  const std::array<const Subject*, 3> subjects = {Find(kTensor), Find(kExpert), Find(kData)};
+  const std::vector<MeshAxis>& mesh = layout_.config.mesh;
+  const std::array<const Subject*, 3> subjects =
+      mesh.empty() ? std::array{Find(kTensor), Find(kExpert), Find(kData)}
+                   : std::array{Find(mesh.back().name), Find(mesh[mesh.size() / 2].name),
+                                Find(mesh[0].name)};
   const auto iterate = [&]() -> absl::Status {
     for (size_t i = 0; i < subjects.size(); ++i) {
       const Subject& subject = *subjects[i];
@@ -238,7 +281,8 @@ absl::Status Cycle::Graphs() {
       parts_.recorder.Tick();
       COHORT_ASSIGN_OR_RETURN(const std::optional<int64_t> size,
                               subject.group.AgreeOnReplay(offer));
-      if (size.value_or(0) != (eager ? 0 : subject.members.back() + 1)) {
+      if (parts_.settings.check_values &&
+          size.value_or(0) != (eager ? 0 : subject.members.back() + 1)) {
         parts_.recorder.Wrong(absl::StrCat("AgreeOnReplay on ", subject.group.name(), " gave ",
                                            size ? absl::StrCat(*size) : "nothing", " in step ",
                                            step));

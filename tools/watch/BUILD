@@ -10,6 +10,7 @@ exports_files(["exports.lds"])
 cc_library(
     name = "record",
     hdrs = ["record.h"],
+    deps = ["//base:launcher"],
 )
 
 cc_library(
@@ -17,24 +18,27 @@ cc_library(
     srcs = ["injected.cc"],
     deps = [
         ":record",
-        "//nvls:driver_tap",
+        "//witness:driver_tap",
     ],
     alwayslink = True,
 )
 
 unity_library(
     name = "main",
-    srcs = [
-        "main.cc",
-        "report.cc",
-        "report.h",
-        "trace.cc",
-        "trace.h",
-    ],
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = [
+            "injected.cc",
+            "record.h",
+        ],
+    ),
     deps = [
         ":record",
-        "//gpu:status_macros",
-        "//nvls:growth",
-        "//tools:cli",
+        "//base:status",
+        "//tools/common",
+        "//witness:growth",
     ],
 )

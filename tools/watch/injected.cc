@@ -7,14 +7,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <cstdio>
 #include <cstring>
 #include <mutex>
 #include <optional>
 #include <string>
 
-#include "nvls/driver_tap.h"
 #include "tools/watch/record.h"
+#include "witness/driver_tap.h"
 
 namespace cohort::tools::watch {
 namespace {
@@ -36,17 +35,21 @@ class Recorder {
   }
 
  private:
-  explicit Recorder(std::string path) : path_(std::move(path)) {}
+  Recorder(std::string path, std::string seal) : path_(std::move(path)), seal_(std::move(seal)) {}
 
   static Recorder* Start() {
     const char* const folder = std::getenv(kFolderVariable);
     if (folder == nullptr) return nullptr;
     std::string path = std::string(folder) + "/XXXXXX";
+    std::string seal = std::string(folder) + kSeal;
     const int file = mkostemp(path.data(), O_CLOEXEC);
-    if (file < 0) return nullptr;
+    if (file < 0) {
+      unlink(seal.c_str());
+      return nullptr;
+    }
     close(file);
 
-    auto* const recorder = new Recorder(std::move(path));
+    auto* const recorder = new Recorder(std::move(path), std::move(seal));
     std::string problem = "--no_driver was given";
     if (const char* off = std::getenv(kNoDriverVariable); off == nullptr || *off == '\0') {
       recorder->tap_.emplace([recorder](const auto& counts) { recorder->Driver(counts); });
@@ -54,6 +57,9 @@ class Recorder {
     }
     Header header = {.pid = recorder->pid_};
     std::tie(header.rank, header.ranks) = LauncherRank();
+    const internal::Launcher* const torchrun = internal::FindLauncher(internal::Launcher::kTorch);
+    const int local_ranks = torchrun != nullptr ? torchrun->local_size() : -1;
+    header.ranks_started = local_ranks > 0 ? local_ranks : header.ranks;
     std::strncpy(header.program.data(), program_invocation_short_name, header.program.size() - 1);
     problem.copy(header.driver_problem.data(), header.driver_problem.size() - 1);
     const std::lock_guard lock(recorder->mutex_);
@@ -64,8 +70,8 @@ class Recorder {
   // It must not write its parent's file, nor take a lock that a vanished thread may hold.
   bool IsForkedChild() const { return getpid() != pid_; }
 
-  void Driver(const nvls::DriverCounts& counts) {
-    using nvls::Resource;
+  void Driver(const witness::DriverCounts& counts) {
+    using witness::Resource;
     if (IsForkedChild()) return;
     const auto count = [&](Resource resource) { return counts[static_cast<size_t>(resource)]; };
     const std::lock_guard lock(mutex_);
@@ -104,18 +110,16 @@ class Recorder {
     const int file = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
     const bool written = file >= 0 && pwrite(file, data, size, offset) == size;
     if (file >= 0) close(file);
-    if (!written && !path_.ends_with(kIncompleteSuffix) &&
-        std::rename(path_.c_str(), (path_ + kIncompleteSuffix).c_str()) == 0) {
-      path_ += kIncompleteSuffix;
-    }
+    if (!written) unlink(seal_.c_str());
     errno = saved_errno;
   }
 
+  const std::string path_;
+  const std::string seal_;
   const pid_t pid_ = getpid();
-  std::optional<nvls::DriverTap> tap_;
+  std::optional<witness::DriverTap> tap_;
 
   std::mutex mutex_;
-  std::string path_;
   Record record_;  // The latest.
   int64_t records_ = 0;
   int64_t driver_records_ = 0;

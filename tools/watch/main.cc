@@ -1,25 +1,23 @@
 // cohort-watch: runs any program and fails it if its communicators or GPU resources pile up.
 
 #include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <cstdio>
-#include <cstring>
+#include <filesystem>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "gpu/status_macros.h"
-#include "tools/cli.h"
-#include "tools/output.h"
+#include "base/status.h"
+#include "tools/common/cli.h"
+#include "tools/common/command.h"
+#include "tools/common/output.h"
+#include "tools/watch/orphans.h"
 #include "tools/watch/report.h"
 
 namespace cohort::tools::watch {
@@ -30,6 +28,11 @@ constexpr char kNcclHook[] = "NCCL_PROFILER_PLUGIN";
 constexpr char kCudaHook[] = "CUDA_INJECTION64_PATH";
 
 struct Settings {
+  bool MustSeeAll() const {
+    return strict ||
+           std::ranges::any_of(criteria.limits, [](auto limit) { return limit.has_value(); });
+  }
+
   std::vector<std::string> command;
   Criteria criteria;
   std::string json;
@@ -56,8 +59,8 @@ absl::StatusOr<int64_t> ParseLimit(std::string_view text, bool bytes) {
       (bytes || value == static_cast<int64_t>(value))) {
     return value * scale;
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "\"", text, "\" is not ", bytes ? "a size such as 512MiB or 1.5G" : "a whole number"));
+  return Usage("\"", text, "\" is not ",
+               bytes ? "a size such as 512MiB or 1.5G" : "a whole number");
 }
 
 void Declare(CommandLine& cli, Settings& settings) {
@@ -104,29 +107,19 @@ std::string PathForThisRank(const std::string& path) {
   return absl::StrCat(path.substr(0, dot), ".rank", rank, path.substr(dot));
 }
 
-// Empty if there is no such file.
-std::string RealPath(const std::string& path) {
-  std::array<char, PATH_MAX> resolved = {};
-  return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : "";
-}
-
-absl::StatusOr<std::string> FindLibrary() {
-  std::string folder = RealPath("/proc/self/exe");
-  folder.erase(folder.rfind('/') + 1);
-  for (const char* place : {"", "../lib/"}) {
-    std::string path = RealPath(absl::StrCat(folder, place, kLibrary));
-    if (!path.empty()) return path;
-  }
-  return absl::NotFoundError(absl::StrCat("cannot find ", kLibrary, " in ", folder, " or ", folder,
-                                          "../lib; copy it along with cohort-watch"));
-}
-
 absl::StatusOr<std::string> MakeFolder() {
   const char* const chosen = std::getenv("TMPDIR");
   const std::string parent = chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
   std::string folder = parent + "/cohort-watch.XXXXXX";
-  if (mkdtemp(folder.data()) != nullptr) return RealPath(folder);
-  return absl::ErrnoToStatus(errno, "cannot make a folder in " + parent + " (set TMPDIR)");
+  const bool made = mkdtemp(folder.data()) != nullptr;
+  const int seal = made ? open((folder + kSeal).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600) : -1;
+  if (seal >= 0) {
+    close(seal);
+    return std::filesystem::absolute(folder).string();
+  }
+  const int error = errno;
+  if (made) rmdir(folder.c_str());
+  return absl::ErrnoToStatus(error, "cannot make a folder in " + parent + " (set TMPDIR)");
 }
 
 // Points a hook at the library, unless another tool has it. Then it gives the reason.
@@ -140,53 +133,13 @@ std::string TakeHook(const char* variable, const std::string& library) {
   return "";
 }
 
-// Runs the command to its end, passing on the signals that this process is sent. They stay blocked
-// afterwards, so that the reports are written whole.
-absl::Status RunProgram(Report& report) {
-  std::vector<char*> arguments;
-  arguments.reserve(report.command.size() + 1);
-  for (std::string& word : report.command) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  sigset_t awaited;
-  sigset_t original;
-  sigemptyset(&awaited);
-  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM}) {
-    sigaddset(&awaited, signal);
-  }
-  sigprocmask(SIG_BLOCK, &awaited, &original);
-  const auto on_child = std::signal(SIGCHLD, SIG_DFL);  // If ignored, the status would be lost.
-
-  const pid_t watcher = getpid();
-  const pid_t child = fork();
-  if (child < 0) return absl::ErrnoToStatus(errno, "cannot start the program");
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);  // The one signal that cannot be passed on.
-    if (getppid() != watcher) _exit(kExitFailure);
-    std::signal(SIGCHLD, on_child);
-    sigprocmask(SIG_SETMASK, &original, nullptr);
-    execvp(arguments[0], arguments.data());
-    const int error = errno;
-    std::fprintf(stderr, "cohort-watch: cannot run %s: %s\n", EscapeTerminal(arguments[0]).c_str(),
-                 std::strerror(error));
-    _exit(error == ENOENT ? 127 : 126);  // As a shell would.
-  }
-  std::signal(SIGPIPE, SIG_IGN);
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    siginfo_t info = {};
-    const int signal = sigwaitinfo(&awaited, &info);
-    // A terminal sends its keys' signals to the program as well, and twice means "at once" to
-    // mpirun.
-    const bool from_keys = info.si_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT);
-    if (signal > 0 && signal != SIGCHLD && !from_keys) kill(child, signal);
-  }
-  report.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-  report.status = WIFSIGNALED(status) ? 128 + report.signal : WEXITSTATUS(status);
-  return absl::OkStatus();
-}
-
 void AddOnce(std::vector<std::string>& lines, std::string line) {
   if (std::find(lines.begin(), lines.end(), line) == lines.end()) lines.push_back(std::move(line));
+}
+
+// Where a gap goes that may hide a peak.
+std::vector<std::string>& BlindSpots(const Settings& settings, Report& report) {
+  return settings.MustSeeAll() ? report.unchecked : report.notes;
 }
 
 // Judges the traces, and says what could not be seen.
@@ -194,11 +147,10 @@ void Assess(std::vector<Trace> traces, const Settings& settings, Report& report)
   std::vector<std::string>& gaps = settings.strict ? report.unchecked : report.notes;
   std::set<int> ranks_seen;
   int ranks = 0;
+  int ranks_started = 0;
+  bool communicators = false;
   bool bound = false;
   for (Trace& trace : traces) {
-    if (trace.incomplete) {
-      AddOnce(gaps, "some events were lost: a process ran out of descriptors, or TMPDIR of space");
-    }
     for (int gauge = 0; gauge < kGaugeCount; ++gauge) {
       const std::string& reason = trace.unavailable[gauge];
       if (reason.empty()) continue;
@@ -214,6 +166,8 @@ void Assess(std::vector<Trace> traces, const Settings& settings, Report& report)
     if (trace.records.empty()) continue;
     ranks_seen.insert(trace.rank);
     ranks = std::max(ranks, trace.ranks);
+    ranks_started = std::max(ranks_started, trace.ranks_started);
+    communicators |= trace.Count(Record::kMade) > 0 || !trace.unavailable[kCommunicators].empty();
     bound |=
         trace.records.back().bindings_made > 0 || !trace.unavailable[kMulticastBindings].empty();
     Judgement judgement = Judge(trace, report.end, settings.criteria);
@@ -223,19 +177,30 @@ void Assess(std::vector<Trace> traces, const Settings& settings, Report& report)
     report.processes.push_back({std::move(trace), std::move(judgement)});
   }
   if (report.processes.empty()) {
-    if (settings.strict) gaps.emplace_back("--strict needs a program that uses NCCL or a GPU");
+    if (settings.MustSeeAll()) {
+      report.unchecked.push_back(
+          absl::StrCat(settings.strict ? "--strict" : "a limit",
+                       " needs a program that is seen to use NCCL or a GPU"));
+    }
     return;
+  }
+  if (!communicators && settings.criteria.limits[kCommunicators].value_or(0) > 0) {
+    report.unchecked.emplace_back(
+        "the limit on communicators was not checked: none was seen, and NCCL reports them only "
+        "from "
+        "2.27 on and while the program leaves NCCL_PROFILER_PLUGIN alone");
   }
   if (!bound) report.notes.emplace_back("NVLS not exercised: no multicast binding was made");
   if (LauncherRank().second < 2 && std::ssize(ranks_seen) < ranks) {
-    gaps.push_back(absl::StrCat("only ", ranks_seen.size(), " of ", ranks,
+    (std::ssize(ranks_seen) < ranks_started ? BlindSpots(settings, report) : gaps)
+        .push_back(absl::StrCat("only ", ranks_seen.size(), " of ", ranks,
                                 " ranks were seen; for other machines, put cohort-watch inside "
                                 "the launcher"));
   }
 }
 
 absl::StatusOr<Report> Watch(const Settings& settings) {
-  COHORT_ASSIGN_OR_RETURN(const std::string library, FindLibrary());
+  COHORT_ASSIGN_OR_RETURN(const std::string library, FindBesideTool(kLibrary));
   COHORT_ASSIGN_OR_RETURN(const std::string folder, MakeFolder());
   setenv(kFolderVariable, folder.c_str(), 1);
   setenv(kNoDriverVariable, settings.driver ? "" : "1", 1);
@@ -248,31 +213,36 @@ absl::StatusOr<Report> Watch(const Settings& settings) {
 
   report.command = settings.command;
   report.begin = Nanoseconds();
-  const absl::Status ran = RunProgram(report);
-  absl::StatusOr<std::vector<Trace>> traces = TakeTraces(folder);
+  const Orphans orphans;
+  const absl::StatusOr<Ending> ending = RunCommand("cohort-watch", settings.command);
   report.end = Nanoseconds();
+  if (const std::vector<std::string> survivors = orphans.Survivors(); !survivors.empty()) {
+    BlindSpots(settings, report)
+        .push_back(absl::StrCat(survivors[0], survivors.size() > 1 ? " and others" : "",
+                                " outlived the program, and what follows is not watched; have the "
+                                "program wait for its children"));
+  }
+  absl::StatusOr<std::vector<Trace>> traces = TakeTraces(folder);
+  if (unlink((folder + kSeal).c_str()) != 0) {
+    report.unchecked.emplace_back(
+        "some events were lost: a process ran out of descriptors, or TMPDIR is full or was "
+        "emptied");
+  }
   rmdir(folder.c_str());
-  COHORT_RETURN_IF_ERROR(ran);
+  COHORT_RETURN_IF_ERROR(ending.status());
+  report.status = ending->status;
+  report.signal = ending->signal;
   if (!traces.ok()) {
     report.unchecked.emplace_back(traces.status().message());
     return report;
   }
-  for (Trace& trace : *traces) trace.unavailable[kCommunicators] = nccl_problem;
+  for (Trace& trace : *traces) {
+    trace.unavailable[kCommunicators] = nccl_problem;
+    // An orphan may have worked on.
+    if (!trace.records.empty()) report.end = std::max(report.end, trace.records.back().nanoseconds);
+  }
   Assess(*std::move(traces), settings, report);
   return report;
-}
-
-// Ends this process as the program ended, with no core dump of its own.
-void EndBy(int signal) {
-  const rlimit no_core = {};
-  setrlimit(RLIMIT_CORE, &no_core);
-  prctl(PR_SET_DUMPABLE, 0);
-  std::signal(signal, SIG_DFL);
-  sigset_t only;
-  sigemptyset(&only);
-  sigaddset(&only, signal);
-  sigprocmask(SIG_UNBLOCK, &only, nullptr);
-  std::raise(signal);
 }
 
 int Main(int argc, char** argv) {
@@ -284,8 +254,8 @@ int Main(int argc, char** argv) {
   Declare(cli, settings);
   if (const std::optional<int> status = cli.Handle(argc, argv)) return *status;
   if (settings.command.empty()) {
-    return cli.Fail(absl::InvalidArgumentError("give a command to run, as in: cohort-watch -- "
-                                               "torchrun --nproc_per_node=8 train.py"),
+    return cli.Fail(Usage("give a command to run, as in: cohort-watch -- "
+                          "torchrun --nproc_per_node=8 train.py"),
                     kExitUsage);
   }
   const std::array files = {std::pair{PathForThisRank(settings.json), &ToJson},

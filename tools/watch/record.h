@@ -1,12 +1,11 @@
 #pragma once
 
 #include <array>
-#include <charconv>
 #include <chrono>
 #include <cstdint>
-#include <cstdlib>
-#include <cstring>
 #include <utility>
+
+#include "base/launcher.h"
 
 // What the injected library writes and cohort-watch reads: for each process a file that holds a
 // Header and then Records. It is up to date after each event, so it survives any end of the
@@ -16,8 +15,9 @@ namespace cohort::tools::watch {
 inline constexpr char kFolderVariable[] = "COHORT_WATCH_FOLDER";
 // Unless it is empty, CUPTI is left alone.
 inline constexpr char kNoDriverVariable[] = "COHORT_WATCH_NO_DRIVER";
-// Added to the name of a file that missed an event.
-inline constexpr char kIncompleteSuffix[] = ".incomplete";
+// An empty file in the folder. A process that cannot record an event removes it, which takes
+// neither space nor a descriptor.
+inline constexpr char kSeal[] = "/.complete";
 
 enum Gauge {
   kCommunicators,
@@ -30,12 +30,13 @@ enum Gauge {
 using Levels = std::array<int64_t, kGaugeCount>;
 
 struct Header {
-  static constexpr uint64_t kFormat = 0x636f686f72740001;
+  static constexpr uint64_t kFormat = 0x636f686f72740002;
 
   uint64_t format = kFormat;
   int64_t pid = 0;
   int32_t rank = -1;  // Unless a launcher gave one.
   int32_t ranks = 0;
+  int64_t ranks_started = 0;  // By that launcher. Each machine has a torchrun of its own.
   std::array<char, 64> program = {};
   std::array<char, 512> driver_problem = {};  // Empty if the driver's calls are seen.
 };
@@ -60,19 +61,8 @@ inline int64_t Nanoseconds() {
 
 // This process's rank and the job's size, as its launcher gave them, or {-1, 0}.
 inline std::pair<int, int> LauncherRank() {
-  const auto number = [](const char* variable) {
-    const char* const text = std::getenv(variable);
-    int value = -1;
-    if (text != nullptr) std::from_chars(text, text + std::strlen(text), value);
-    return value;
-  };
-  for (const auto& [rank, size] : {std::pair{"RANK", "WORLD_SIZE"},
-                                   {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-                                   {"PMI_RANK", "PMI_SIZE"},
-                                   {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
-    if (number(rank) >= 0 && number(size) > number(rank)) return {number(rank), number(size)};
-  }
-  return {-1, 0};
+  const internal::Launcher* const launcher = internal::NearestLauncher();
+  return launcher != nullptr ? std::pair(launcher->rank(), launcher->size()) : std::pair(-1, 0);
 }
 
 }  // namespace cohort::tools::watch

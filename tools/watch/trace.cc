@@ -9,7 +9,7 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
-#include "nvls/resource.h"
+#include "witness/resource.h"
 
 namespace cohort::tools::watch {
 namespace {
@@ -34,12 +34,12 @@ Trace Read(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   Header header = {.format = 0};
   file.read(reinterpret_cast<char*>(&header), sizeof(header));
-  trace.incomplete = path.ends_with(kIncompleteSuffix);
   if (!file || header.format != Header::kFormat) return trace;
   header.program.back() = header.driver_problem.back() = '\0';
   trace.pid = header.pid;
   trace.rank = header.rank;
   trace.ranks = header.ranks;
+  trace.ranks_started = header.ranks_started;
   trace.program = header.program.data();
   trace.unavailable.fill(header.driver_problem.data());
   trace.unavailable[kCommunicators].clear();
@@ -67,8 +67,8 @@ class Judger {
       const GaugeInfo& info = kGauges[gauge];
       judgement_.findings.push_back(
           {gauge, /*over_limit=*/true, static_cast<double>(peak), "",
-           absl::StrCat(info.label, ": a peak of ", nvls::FormatAmount(peak, info.bytes),
-                        " is over the limit of ", nvls::FormatAmount(*limit, info.bytes))});
+           absl::StrCat(info.label, ": a peak of ", witness::FormatAmount(peak, info.bytes),
+                        " is over the limit of ", witness::FormatAmount(*limit, info.bytes))});
     }
     return std::move(judgement_);
   }
@@ -190,15 +190,16 @@ class Judger {
       series.reserve(samples.size());
       for (const Levels& sample : samples) series.push_back(sample[gauge]);
       const GaugeInfo& info = kGauges[gauge];
-      const nvls::Growth growth = nvls::JudgeGrowth(series, info.rule);
-      if (growth.verdict == nvls::Growth::kTooFewCycles) continue;
+      const witness::Growth growth = witness::JudgeGrowth(series, info.rule);
+      if (growth.verdict == witness::Growth::kTooFewCycles) continue;
+      judgement_.judged[gauge] = true;
       if (judgement_.basis.empty()) judgement_.basis = basis;
-      if (growth.verdict == nvls::Growth::kFlat) continue;
+      if (growth.verdict == witness::Growth::kFlat) continue;
       const double amount = growth.per_cycle * samples_per_unit;
-      judgement_.findings.push_back(
-          {gauge, /*over_limit=*/false, amount, unit,
-           absl::StrCat(info.label, ": steady growth of ", nvls::FormatAmount(amount, info.bytes),
-                        " each ", unit, ", over ", basis)});
+      judgement_.findings.push_back({gauge, /*over_limit=*/false, amount, unit,
+                                     absl::StrCat(info.label, ": steady growth of ",
+                                                  witness::FormatAmount(amount, info.bytes),
+                                                  " each ", unit, ", over ", basis)});
     }
   }
 

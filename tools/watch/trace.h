@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "nvls/growth.h"
 #include "tools/watch/record.h"
+#include "witness/growth.h"
 
 namespace cohort::tools::watch {
 
@@ -16,7 +16,7 @@ struct GaugeInfo {
   std::string_view name;  // For machines; it never changes.
   std::string_view label;
   bool bytes;
-  nvls::GrowthRule rule;
+  witness::GrowthRule rule;
 };
 
 // By Gauge. Caching allocators settle slowly, so memory needs more cycles than counts do.
@@ -43,9 +43,9 @@ struct Trace {
   int64_t pid = 0;
   int rank = -1;
   int ranks = 0;
+  int ranks_started = 0;
   std::string program;
   std::array<std::string, kGaugeCount> unavailable;  // The reason, for a gauge that saw nothing.
-  bool incomplete = false;
   std::vector<Record> records;
 };
 
@@ -69,6 +69,7 @@ struct Finding {
 struct Judgement {
   // What growth was judged over, such as "12 cycles". Empty if the process was too brief.
   std::string basis;
+  std::array<bool, kGaugeCount> judged = {};  // Memory needs more cycles than counts do.
   std::vector<Finding> findings;
 };
 

@@ -1,8 +1,9 @@
-"""Importing this registers the torch.distributed backend "cohort". See docs/python.md."""
+"""Importing this registers the torch.distributed backend "cohort". See docs/pytorch.md."""
 
 import torch
 import torch.distributed as dist
 
+from cohort.torch import _wrappers
 from cohort.torch._backend import NAME, create_backend, group_of, registry
 from cohort.torch._mesh import device_mesh
 from cohort.torch._teardown import Tracker, destroy, destroy_groups
@@ -16,3 +17,4 @@ dist.Backend.register_backend(
     extended_api=True,
     devices=["cuda" if torch.cuda.device_count() else "cpu"],
 )
+_wrappers.install()

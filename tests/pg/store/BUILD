@@ -1,40 +1,141 @@
 load("//tests:defs.bzl", "mpi_test")
+load("//third_party:unity.bzl", "unity_library")
+
+cc_library(
+    name = "backing",
+    testonly = True,
+    srcs = ["backing.cc"],
+    hdrs = ["backing.h"],
+    copts = ["-O0"],
+    data = ["@cohort_deps_valkey//:valkey-server"],
+    deps = [
+        "//pg/coordination/store",
+        "@cohort_deps_valkey//:hiredis",
+    ],
+)
+
+unity_library(
+    name = "cases",
+    testonly = True,
+    srcs = [
+        "stores_test.cc",
+        "transport_test.cc",
+    ],
+    copts = ["-O0"],
+    deps = [
+        ":backing",
+        "//tests/support:main",
+    ],
+    alwayslink = True,
+)
 
 cc_binary(
     name = "transport",
     testonly = True,
-    srcs = ["transport_test.cc"],
-    deps = [
-        "//pg/store",
-        "//tests/support:main",
-    ],
+    deps = [":cases"],
 )
 
-# Its ranks are threads.
+# Their ranks are threads.
 mpi_test(
     name = "transport_test",
     binary = ":transport",
+    filter = "StoreTest.*:Address.*:Environment.*",
     on = "host",
     ranks = 0,
     tags = ["sanitize"],
 )
 
-cc_binary(
-    name = "recovery",
+[
+    mpi_test(
+        name = store + "_test",
+        binary = ":transport",
+        env = {"COHORT_TEST_STORE": store},
+        filter = "StoreTest.*:AnyStore.*:{}Store.*".format(store.capitalize()),
+        on = "host",
+        ranks = 0,
+        tags = ["asan"],
+    )
+    for store in [
+        "folder",
+        "valkey",
+    ]
+]
+
+unity_library(
+    name = "forked_cases",
     testonly = True,
-    srcs = ["recovery_test.cc"],
+    srcs = [
+        "changes_test.cc",
+        "containment_test.cc",
+        "forked.h",
+        "recovery_test.cc",
+        "several_gpus_test.cc",
+    ],
+    copts = ["-O0"],
     deps = [
+        ":backing",
+        "//base:json",
         "//gpu:device",
         "//pg:store",
         "//tests/sim:control",
         "//tests/support:main",
+        "//witness",
     ],
+    alwayslink = True,
 )
 
-# It forks its own ranks.
-mpi_test(
-    name = "recovery_test",
-    binary = ":recovery",
-    on = "sim",
-    ranks = 0,
+cc_binary(
+    name = "forked",
+    testonly = True,
+    deps = [":forked_cases"],
+)
+
+# They fork their own ranks.
+[
+    mpi_test(
+        name = name,
+        binary = ":forked",
+        env = {
+            "COHORT_TEST_STORE": store,
+            # What glibc caches for a thread would count as heap in use.
+            "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
+        },
+        filter = cases,
+        on = "sim",
+        ranks = 0,
+        tags = tags,
+    )
+    for name, (store, cases, tags) in {
+        "changes_test": ("folder", "Losses.*", []),
+        "containment_test": (
+            "folder",
+            "Containment.*:SeveralGpus.*",
+            ["tsan"],
+        ),
+        "joins_test": (
+            "folder",
+            "Joins.*",
+            ["sanitize"],
+        ),
+        "on_valkey_test": ("valkey", "RecoveryTest.*:Joins.AJob*", []),
+        "recovery_test": ("folder", "RecoveryTest.*", []),
+    }.items()
+]
+
+# For ./run bootstrap-bench.
+cc_binary(
+    name = "timing",
+    testonly = True,
+    srcs = ["timing.cc"],
+    data = [
+        "//tests/sim:libraries",
+        "//tests/sim:nodes.sh",
+        "//tests/sim:simulate.sh",
+        "//tests/support:launch.sh",
+    ],
+    deps = [
+        ":backing",
+        "//base:clock",
+        "//pg:mpi",
+    ],
 )

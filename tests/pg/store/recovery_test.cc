@@ -1,134 +1,24 @@
-// A job of forked processes on the simulator, with a folder for a store and no MPI.
+// Recovery by hand, with RollCall and Initialize.
 
-#include <dirent.h>
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <algorithm>
+#include <atomic>
 #include <csignal>
-#include <cstdlib>
-#include <fstream>
-#include <functional>
-#include <iterator>
 
-#include "gpu/device.h"
-#include "pg/registry.h"
-#include "pg/store.h"
-#include "tests/sim/control.h"
-#include "tests/support/matchers.h"
+#include "tests/pg/store/forked.h"
 
 namespace cohort::test {
 namespace {
 
 constexpr int kRanks = 4;
 
-// A file for each key. Writes go by rename and the lock dies with its holder, so a kill harms none.
-class FolderStore : public KeyValueStore {
- public:
-  explicit FolderStore(std::string folder) : folder_(std::move(folder)) {}
-
-  absl::Status Set(const std::string& key, const std::string& value) override {
-    const std::string draft = folder_ + "/.draft" + std::to_string(getpid());
-    std::ofstream(draft, std::ios::binary) << value;
-    return rename(draft.c_str(), Path(key).c_str()) == 0 ? absl::OkStatus()
-                                                         : absl::ErrnoToStatus(errno, key);
-  }
-  absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
-    std::ifstream file(Path(key), std::ios::binary);
-    if (!file) return std::nullopt;
-    return std::string(std::istreambuf_iterator<char>(file), {});
-  }
-  absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
-    const int lock = Lock();
-    const int64_t sum = std::stoll(Get(key)->value_or("0")) + amount;
-    absl::Status status = Set(key, std::to_string(sum));
-    close(lock);
-    if (!status.ok()) return status;
-    return sum;
-  }
-  absl::Status Delete(const std::string& key) override {
-    const int lock = Lock();
-    unlink(Path(key).c_str());
-    close(lock);
-    return absl::OkStatus();
-  }
-
-  std::vector<std::string> Files() const {
-    std::vector<std::string> files;
-    DIR* folder = opendir(folder_.c_str());
-    while (const dirent* entry = readdir(folder)) {
-      if (entry->d_name[0] != '.') files.emplace_back(entry->d_name);
-    }
-    closedir(folder);
-    return files;
-  }
-
- private:
-  int Lock() const {
-    const int lock = open(folder_.c_str(), O_RDONLY | O_CLOEXEC);
-    flock(lock, LOCK_EX);
-    return lock;
-  }
-  std::string Path(std::string key) const {
-    std::ranges::replace(key, '/', '+');
-    return folder_ + "/" + key;
-  }
-
-  const std::string folder_;
-};
-
-// The sum of rank + 1 over the group.
-absl::StatusOr<int> SumOver(const Registry& registry, const Group& group) {
-  COHORT_ASSIGN_OR_RETURN(const auto device, gpu::Device::Open(registry.info().device));
-  COHORT_ASSIGN_OR_RETURN(const auto memory, gpu::MakeDeviceMemory(device, sizeof(int)));
-  const gpu::ScopedContext context(*device);
-  const auto copy = [&](void* to, void* from) -> absl::Status {
-    COHORT_RETURN_IF_ERROR(COHORT_CU(device->driver(), cuMemcpyAsync, gpu::Address(to),
-                                     gpu::Address(from), sizeof(int), nullptr));
-    return COHORT_CU(device->driver(), cuStreamSynchronize, nullptr);
-  };
-  int value = registry.info().rank + 1;
-  COHORT_RETURN_IF_ERROR(copy(memory.get(), &value));
-  COHORT_RETURN_IF_ERROR(group.AllReduce(memory.get(), memory.get(), 1, kInt32, kSum));
-  COHORT_RETURN_IF_ERROR(copy(&value, memory.get()));
-  return value;
-}
-
-void ExpectSum(const Registry& registry, const absl::StatusOr<Group>& group, int expected) {
-  ASSERT_OK(group);
-  ASSERT_OK_AND_ASSIGN(const int sum, SumOver(registry, *group));
-  EXPECT_EQ(sum, expected);
-}
-
-class RecoveryTest : public testing::Test {
+class RecoveryTest : public ForkedTest {
  protected:
-  RecoveryTest() {
-    std::string folder = std::string(std::getenv("TMPDIR")) + "/store.XXXXXX";
-    store_ = std::make_shared<FolderStore>(mkdtemp(folder.data()));
-  }
-
-  absl::StatusOr<std::unique_ptr<Registry>> Create(int rank) const {
+  absl::StatusOr<std::unique_ptr<Registry>> Create(int rank, int seconds = 4) const {
     return Registry::Create(StoreBootstrap(store_, rank, kRanks),
-                            {.device = rank, .deadline = absl::Seconds(4)});
+                            {.device = rank, .deadline = absl::Seconds(seconds)});
   }
 
-  // Runs each rank in a process of its own. All must pass, but for the victim, which must be
-  // killed.
   static void RunRanks(int victim, const std::function<void(int rank)>& body) {
-    std::vector<pid_t> children;
-    for (int rank = 0; rank < kRanks; ++rank) {
-      if (children.emplace_back(fork()) != 0) continue;
-      body(rank);
-      EXPECT_EQ(sim::LiveCommunicators(), 0);
-      _exit(HasFailure() ? 1 : 0);
-    }
-    for (int rank = 0; rank < kRanks; ++rank) {
-      int status = -1;
-      waitpid(children[rank], &status, 0);
-      EXPECT_EQ(status, rank == victim ? SIGKILL : 0) << "rank " << rank;
-    }
+    ForkedTest::RunRanks(kRanks, {victim}, body);
   }
 
   // Kills the victim once every rank has got here.
@@ -141,13 +31,11 @@ class RecoveryTest : public testing::Test {
   }
 
   void ExpectOnlyInboxOf(int rank) const {
-    EXPECT_FALSE(store_->Files().empty());
-    for (const std::string& file : store_->Files()) {
-      EXPECT_TRUE(Mentions(file, {"+inbox+" + std::to_string(rank)}));
+    EXPECT_FALSE(backing_->Keys().empty());
+    for (const auto& [key, value] : backing_->Keys()) {
+      EXPECT_TRUE(Mentions(key, {"/inbox/" + std::to_string(rank)}));
     }
   }
-
-  std::shared_ptr<FolderStore> store_;
 };
 
 TEST_F(RecoveryTest, RegistriesComeAndGoAndLeaveNoKey) {
@@ -160,7 +48,7 @@ TEST_F(RecoveryTest, RegistriesComeAndGoAndLeaveNoKey) {
       EXPECT_TRUE(report.clean() && report.forced.ok()) << report.ToString();
     }
   });
-  EXPECT_EQ(store_->Files(), std::vector<std::string>());
+  EXPECT_TRUE(backing_->Keys().empty());
 }
 
 TEST_F(RecoveryTest, SurvivorsOfRankZeroMakeANewLayout) {
@@ -196,6 +84,37 @@ TEST_F(RecoveryTest, SurvivorsAbortAndThenShrinkAGroup) {
     EXPECT_TRUE(report.clean() && report.forced.ok()) << report.ToString();
   });
   ExpectOnlyInboxOf(2);
+}
+
+// Rank 3 stays away. Rank 0 hands the new layout's last result to rank 1, and dies before rank 2
+// has it, so the two hold different views when they call the roll.
+TEST_F(RecoveryTest, ALossAmidTheCommitDoesNotSplitTheSurvivors) {
+  RunRanks(0, [&](int rank) {
+    std::atomic<int> results = 0;
+    std::atomic<int> fatal = -1;
+    store_->before_set = [&](const std::string& value) {
+      if (rank == 0 && Mentions(value, {"Initialize"}) && ++results == fatal) raise(SIGKILL);
+    };
+    ASSERT_OK_AND_ASSIGN(const auto registry, Create(rank, 3));
+    if (rank != 3) {  // A rehearsal, to count the results that rank 0 hands out.
+      ASSERT_OK(registry->Initialize({}, Members::Range(0, 3)));
+      registry->Destroy();
+    }
+    const int rehearsed = results;
+    Barrier("rehearsed", kRanks);
+    ASSERT_OK(registry->Initialize({}));
+    registry->Destroy();
+    results = 0;
+    fatal = rehearsed;
+    if (rank == 3) return;
+
+    EXPECT_EQ(registry->Initialize({}, Members::Range(0, 3)).ok(), rank == 1);
+    registry->Abort();
+    Barrier("failed", 2);
+    EXPECT_EQ(AbsentRanks(registry->RollCall()).ToString(), "0");
+    ASSERT_OK(registry->Initialize({}, Members::Range(1, 2)));
+    ExpectSum(*registry, registry->Find(kData), 5);
+  });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "pg/core/transport.h"
+#include "pg/coordination/transport.h"
 
 #include <atomic>
 #include <functional>
@@ -13,6 +13,7 @@
 #include "absl/time/clock.h"
 #include "pg/report.h"
 #include "pg/store.h"
+#include "tests/pg/store/backing.h"
 #include "tests/support/matchers.h"
 
 namespace cohort::test {
@@ -21,47 +22,32 @@ namespace {
 using internal::Transport;
 using Transports = std::vector<std::unique_ptr<Transport>>;
 
-struct Table {
-  std::mutex mutex;
-  std::map<std::string, std::string> keys;
-};
-
-// One rank's connection to a table. The hook sees each call first, and may fail or delay it.
-class MemoryStore : public KeyValueStore {
+// One rank's connection. The hook sees each call first, and may fail or delay it.
+class HookedStore : public KeyValueStore {
  public:
   using Hook = std::function<absl::Status(std::string_view call, const std::string& key)>;
 
-  explicit MemoryStore(std::shared_ptr<Table> table) : table_(std::move(table)) {}
+  explicit HookedStore(std::shared_ptr<KeyValueStore> store) : store_(std::move(store)) {}
 
   absl::Status Set(const std::string& key, const std::string& value) override {
     COHORT_RETURN_IF_ERROR(Enter("Set", key));
-    const std::lock_guard lock(table_->mutex);
-    table_->keys[key] = value;
-    return absl::OkStatus();
+    return store_->Set(key, value);
   }
   absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
     COHORT_RETURN_IF_ERROR(Enter("Get", key));
-    const std::lock_guard lock(table_->mutex);
-    const auto found = table_->keys.find(key);
-    if (found == table_->keys.end()) return std::nullopt;
-    return found->second;
+    return store_->Get(key);
   }
   absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
     COHORT_RETURN_IF_ERROR(Enter("Add", key));
-    const std::lock_guard lock(table_->mutex);
-    std::string& value = table_->keys.try_emplace(key, "0").first->second;
-    value = std::to_string(std::stoll(value) + amount);
-    return std::stoll(value);
+    return store_->Add(key, amount);
   }
   absl::Status Delete(const std::string& key) override {
     COHORT_RETURN_IF_ERROR(Enter("Delete", key));
-    const std::lock_guard lock(table_->mutex);
-    table_->keys.erase(key);
-    return absl::OkStatus();
+    return store_->Delete(key);
   }
 
   void SetHook(Hook hook) {
-    const std::lock_guard lock(table_->mutex);
+    const std::lock_guard lock(mutex_);
     hook_ = std::move(hook);
   }
   int calls() const { return calls_; }
@@ -69,18 +55,19 @@ class MemoryStore : public KeyValueStore {
  private:
   absl::Status Enter(std::string_view call, const std::string& key) {
     ++calls_;
-    std::unique_lock lock(table_->mutex);
+    std::unique_lock lock(mutex_);
     const Hook hook = hook_;
     lock.unlock();
     return hook ? hook(call, key) : absl::OkStatus();
   }
 
-  const std::shared_ptr<Table> table_;
+  const std::shared_ptr<KeyValueStore> store_;
+  std::mutex mutex_;
   Hook hook_;
   std::atomic<int> calls_ = 0;
 };
 
-absl::Time In(double seconds) { return absl::Now() + absl::Seconds(seconds); }
+internal::Instant In(double seconds) { return internal::Now() + absl::Seconds(seconds); }
 
 void OnThreads(int count, const std::function<void(int)>& body) {
   std::vector<std::jthread> threads;
@@ -90,7 +77,7 @@ void OnThreads(int count, const std::function<void(int)>& body) {
 
 // "FROM:BYTES", or what went wrong.
 std::string Receive(Transport& transport) {
-  for (const absl::Time limit = In(30); absl::Now() < limit;
+  for (const internal::Instant limit = In(30); internal::Now() < limit;
        absl::SleepFor(absl::Milliseconds(1))) {
     const auto message = transport.Poll();
     if (!message.ok()) return message.status().ToString();
@@ -102,7 +89,7 @@ std::string Receive(Transport& transport) {
 // Makes a store's calls block from now until the gate goes out of scope.
 class Gate {
  public:
-  explicit Gate(MemoryStore& store) {
+  explicit Gate(HookedStore& store) {
     store.SetHook([opened = open_.get_future().share()](std::string_view, const std::string&) {
       opened.wait();
       return absl::OkStatus();
@@ -117,7 +104,7 @@ class Gate {
 class StoreTest : public testing::Test {
  protected:
   StoreTest() {
-    for (auto& store : stores_) store = std::make_shared<MemoryStore>(table_);
+    for (auto& store : stores_) store = std::make_shared<HookedStore>(backing_->Open());
   }
 
   std::unique_ptr<Transport> Make(int rank, int size, const std::string& prefix = "cohort") {
@@ -134,14 +121,12 @@ class StoreTest : public testing::Test {
     return ranks;
   }
 
-  std::map<std::string, std::string> Keys() {
-    const std::lock_guard lock(table_->mutex);
-    return table_->keys;
-  }
+  std::map<std::string, std::string> Keys() { return backing_->Keys(); }
 
-  const decltype(Table::keys) kNoKeys;
-  const std::shared_ptr<Table> table_ = std::make_shared<Table>();
-  std::vector<std::shared_ptr<MemoryStore>> stores_{12};  // Enough for a tree of three levels.
+  const std::map<std::string, std::string> kNoKeys;
+  const std::unique_ptr<Backing> backing_ = Backing::Chosen();
+  const std::shared_ptr<KeyValueStore> outsider_ = backing_->Open();
+  std::vector<std::shared_ptr<HookedStore>> stores_{12};  // Enough for a tree of three levels.
 };
 
 TEST_F(StoreTest, KeepsEachSendersOrderAndRemovesItsKeys) {
@@ -195,8 +180,8 @@ TEST_F(StoreTest, NeverReadsWhatACrashedLifetimeLeft) {
   }
   OnThreads(3, [&](int rank) {
     // Rank 0 fails once one child is ready, so it starts when it can welcome both.
-    const absl::Time until = In(30);
-    while (rank == 0 && Keys().size() < 2 && absl::Now() < until) std::this_thread::yield();
+    const internal::Instant until = In(30);
+    while (rank == 0 && Keys().size() < 2 && internal::Now() < until) std::this_thread::yield();
     EXPECT_FALSE(Make(rank, 3)->Connect(In(1)).ok());
   });
   ASSERT_TRUE(Keys().contains("cohort/welcome/1"));
@@ -205,8 +190,11 @@ TEST_F(StoreTest, NeverReadsWhatACrashedLifetimeLeft) {
   // The dead ranks' hellos and welcomes do not pass for live ones.
   const auto leftovers = Keys();
   EXPECT_TRUE(Fails(Make(1, 3)->Connect(In(0.1)), {"DEADLINE_EXCEEDED"}));
-  EXPECT_TRUE(Fails(Make(0, 3)->Connect(In(0.1)), {"DEADLINE_EXCEEDED", "ranks 1"}));
-  table_->keys = leftovers;
+  EXPECT_TRUE(Fails(Make(0, 3)->Connect(In(1)), {"DEADLINE_EXCEEDED", "ranks 1"}));
+  for (const auto& [key, value] : leftovers) {
+    if (Mentions(key, {"inbox"})) continue;  // Nothing has removed those.
+    ASSERT_OK(outsider_->Set(key, value));
+  }
 
   const Transports old = Connect(3);
   ASSERT_OK(old[1]->Post(0, "old"));
@@ -225,9 +213,9 @@ TEST_F(StoreTest, ARankThatStartsAgainIsMetByThoseStillWaiting) {
 }
 
 TEST_F(StoreTest, ARankThatGivesUpTakesBackItsWelcomeToADeadOne) {
-  table_->keys["cohort/hello/1"] = "dead";
+  ASSERT_OK(outsider_->Set("cohort/hello/1", "dead"));
   EXPECT_FALSE(Make(0, 2)->Connect(In(0.5)).ok());
-  table_->keys.erase("cohort/hello/1");
+  ASSERT_OK(outsider_->Delete("cohort/hello/1"));
   EXPECT_EQ(Keys(), kNoKeys);
 }
 
@@ -249,6 +237,7 @@ TEST_F(StoreTest, ASlotWrittenAfterItsInboxClosedIsRemoved) {
     return absl::OkStatus();
   });
   ASSERT_OK(ranks[1]->Post(0, "late"));
+  ranks[1]->Flush(In(30));
   ranks[1] = nullptr;
   EXPECT_EQ(Keys(), kNoKeys);
 }
@@ -270,11 +259,12 @@ TEST_F(StoreTest, LeavesTheStoreAloneWhenIdleAndSparesItWhenPolled) {
   absl::SleepFor(absl::Milliseconds(400));
   EXPECT_EQ(stores_[0]->calls(), receiver);
 
-  const absl::Time start = absl::Now();
+  const internal::Instant start = internal::Now();
   for (int i = 0; i < 1000; ++i) ASSERT_OK(ranks[0]->Poll());
-  EXPECT_LE(stores_[0]->calls() - receiver, 1 + (absl::Now() - start) / absl::Milliseconds(50));
+  EXPECT_LE(stores_[0]->calls() - receiver, 1 + (internal::Now() - start) / absl::Milliseconds(50));
 
   ASSERT_OK(ranks[1]->Post(0, "one"));
+  ranks[1]->Flush(In(30));
   EXPECT_EQ(Receive(*ranks[0]), "1:one");
   EXPECT_EQ(stores_[1]->calls() - sender, 2);
 }
@@ -299,6 +289,51 @@ TEST_F(StoreTest, AStoreThatBlocksHoldsNobodyUp) {
   EXPECT_FALSE(message.has_value());
   EXPECT_TRUE(Fails(Make(2, 3, "other")->Connect(In(0.1)), {"store did not answer"}));
   ranks[0] = nullptr;
+}
+
+TEST_F(StoreTest, HurriedPacketsOvertakeTheRestButNotEachOther) {
+  const Transports ranks = Connect(3);
+  {
+    std::promise<void> posted;
+    stores_[0]->SetHook([go = posted.get_future().share(), sets = std::make_shared<int>()](
+                            std::string_view call, const std::string&) {
+      go.wait();
+      return call == "Set" && ++*sets > 3 ? absl::UnavailableError("killed") : absl::OkStatus();
+    });
+    for (int i = 0; i < 9; ++i) {
+      ASSERT_OK(ranks[0]->Post(i < 7 ? 1 : 2, std::to_string(i)));
+      if (i >= 7) ranks[0]->Hurry();
+    }
+    posted.set_value();
+  }
+  EXPECT_EQ(Receive(*ranks[2]), "0:7");
+  EXPECT_EQ(Receive(*ranks[2]), "0:8");
+}
+
+TEST_F(StoreTest, CleaningUpASlowStoreStopsWhenTimeIsUp) {
+  Transports ranks = Connect(2);
+  stores_[1]->SetHook([](std::string_view, const std::string&) {
+    absl::SleepFor(absl::Milliseconds(50));
+    return absl::OkStatus();
+  });
+  const int before = stores_[1]->calls();
+  for (int i = 0; i < 1000; ++i) ASSERT_OK(ranks[1]->Post(0, "100 s of work"));
+  ranks[1]->Close(In(0.2));
+  const int after = stores_[1]->calls();
+  EXPECT_LT(after - before, 200);
+  absl::SleepFor(absl::Milliseconds(200));
+  EXPECT_LE(stores_[1]->calls(), after + 1);
+}
+
+TEST_F(StoreTest, AHandshakeOnASlowStoreDoesNotNameThoseWhoCame) {
+  ASSERT_OK(outsider_->Set("cohort/hello/1", "it has come, and has yet to read its welcome"));
+  stores_[0]->SetHook([](std::string_view, const std::string&) {
+    absl::SleepFor(absl::Milliseconds(30));
+    return absl::OkStatus();
+  });
+  const absl::Status status = Make(0, 2)->Connect(In(0.2));
+  EXPECT_TRUE(absl::IsDeadlineExceeded(status));
+  EXPECT_EQ(AbsentRanks(status), Members());
 }
 
 TEST_F(StoreTest, ReportsAStoreThatThrowsOrForgets) {

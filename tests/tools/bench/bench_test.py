@@ -42,7 +42,7 @@ def test_the_whole_table(bench, tmp_path):
             assert figure["median"] == pytest.approx(statistics.median(figure["samples"]))
 
     figures, ratios = sections["cycles"]["figures"], sections["cycles"]["comparisons"]
-    assert len(ratios) == 14
+    assert len(ratios) == 16
     for name, ratio in ratios.items():
         above, below = (figures[side] for side in name.split(" / "))
         assert len(above["samples"]) == len(below["samples"]) == 2
@@ -52,6 +52,10 @@ def test_the_whole_table(bench, tmp_path):
     assert ratios["pytorch / cohort"]["at_least"] == 3
 
     assert ratios["pytorch-async / reconfigure: kept layout, lanes at once"]["at_least"] == 20
+    assert ratios["pytorch / warm"]["at_least"] == 10
+    assert ratios["pytorch / kept: without the use"]["at_least"] == 200
+    given_back = figures["sleep, by release: memory given back"]
+    assert given_back["unit"] == "MiB" and given_back["median"] > 0
     assert len(figures["raw-in-turn: a second use"]["samples"]) == 2
 
     # All sides use the same 11 groups, in each of four cycles: warm-up, two timed, and footprint.
@@ -65,7 +69,7 @@ def test_the_whole_table(bench, tmp_path):
     assert split == {"make": 4 * 11, "use": 4 * 11, "destroy": 4 * 11}
     assert sections["footprint"]["figures"]["pytorch-split: descriptors"]["median"] == 11
 
-    assert len(sections["collectives"]["comparisons"]) == 2 * 4 * 3  # Watch, size and measure.
+    assert len(sections["collectives"]["comparisons"]) == 2 * 4 * 3 + 1  # And a warm child.
     for ratio in sections["collectives"]["comparisons"].values():
         assert ratio["interval"][0] <= ratio["value"] <= ratio["interval"][1]
     assert "NCCL_MAX_NCHANNELS is unset" in " ".join(sections["overlap"]["notes"])
