@@ -31,6 +31,7 @@ cc_library(
         "attendance": [":rendezvous"],
         "ballot": [":errors"],
         "errors": [
+            ":rank_sets",
             "//base:status",
             "//base:wire",
             "//pg:headers",
@@ -41,6 +42,7 @@ cc_library(
             ":transport",
         ],
         "membership": [":attendance"],
+        "rank_sets": ["//pg:headers"],
         "rendezvous": [
             ":ballot",
             ":roll_call",

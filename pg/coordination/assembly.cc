@@ -146,7 +146,7 @@ Attendance::Result<Assembly::Outcome> Assembly::Deliberate(Instant now, const Ba
   }
 
   outcome_.troubled = all.MaxOf("troubled") || all.MaxOf("summoned") >= all.MaxOf("answered") ||
-                      !Without(before.members, count_.present).empty();
+                      !AllAmong(before.members, count_.present);
   outcome_.leaving = RanksUnder(kLeavingKey, all);
   roster_.Answer(std::max(*all.MaxOf("summoned") + 1, *all.MaxOf("answered")));
   const std::optional<int64_t> places = all.MaxOf("most places");

@@ -51,15 +51,5 @@ bool IsUpheaval(const absl::Status& status) {
   return status.GetPayload(kUpheavalPayload).has_value();
 }
 
-Members Without(const Members& members, const Members& others) {
-  std::vector<int> ranks = members.ToVector();
-  std::erase_if(ranks, [&](int rank) { return others.Contains(rank); });
-  return *Members::Of(ranks);
-}
-
-std::string RanksText(const Members& ranks) {
-  return absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ", ranks.ToString());
-}
-
 }  // namespace internal
 }  // namespace cohort

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "pg/coordination/rank_sets.h"
 #include "pg/report.h"
-#include "topology/members.h"
 
 namespace cohort::internal {
 
@@ -22,11 +22,5 @@ absl::Status Naming(const Members& absent, absl::Status status);
 // Marks a status as caused by a change in who is there, so that a change of ranks starts again.
 absl::Status Upheaval(absl::Status status);
 bool IsUpheaval(const absl::Status& status);
-
-// The members that are not among `others`.
-Members Without(const Members& members, const Members& others);
-
-// "rank 3" or "ranks 0-2, 5".
-std::string RanksText(const Members& ranks);
 
 }  // namespace cohort::internal

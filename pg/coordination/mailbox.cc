@@ -223,7 +223,7 @@ Members Mailbox::counted_lost() const {
 
 void Mailbox::NoteVoteWith(const Members& members) {
   const MutexLock lock(mutex_);
-  if (!counted_lost_.empty() && !Without(members, counted_lost_).empty()) counted_lost_ = {};
+  if (!counted_lost_.empty() && !AllAmong(members, counted_lost_)) counted_lost_ = {};
 }
 
 int Mailbox::unfinished() const {

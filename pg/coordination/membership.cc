@@ -126,7 +126,7 @@ absl::Status Census::Qualified(const absl::Status& verdict) const {
   const Members present = Without(membership_.members(), absent);
   if (membership_.IsQuorum(present)) return verdict;
   // To ranks that were left behind, those that went on without them look silent.
-  if (const Members lost = attendance_.mailbox().counted_lost(); Without(present, lost).empty()) {
+  if (const Members lost = attendance_.mailbox().counted_lost(); AllAmong(present, lost)) {
     return AbsenceError(
         absl::StrCat("RollCall timed out: the other ranks counted ", RanksText(lost),
                      " as lost in an earlier call; stop here, or rejoin them with Initialize"),

@@ -23,8 +23,7 @@ std::string Running(absl::Span<const std::shared_ptr<Work>> works) {
 
 // One thread that calls on the registries of two ranks in turn waits for itself.
 absl::Status PointingAtMates(const absl::Status& failure, const Members& process_ranks) {
-  const Members absent = AbsentRanks(failure);
-  const Members here = Without(absent, Without(absent, process_ranks));
+  const Members here = Among(AbsentRanks(failure), process_ranks);
   if (here.empty()) return failure;
   return Annotate("", failure,
                   absl::StrCat(". This process also has ", RanksText(here),

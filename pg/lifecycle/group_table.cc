@@ -27,10 +27,7 @@ bool Interchangeable(const CommunicatorSpec& a, const CommunicatorSpec& b) {
 
 void KeepThoseAmong(const Members& ranks, int world, SharedList& list) {
   if (ranks.size() < world) {
-    std::erase_if(list, [&](const auto& one) {
-      const Members& members = one->spec().members;
-      return members.size() > ranks.size() || !Without(members, ranks).empty();
-    });
+    std::erase_if(list, [&](const auto& one) { return !AllAmong(one->spec().members, ranks); });
   }
   SortAlike(list);
 }

@@ -123,7 +123,7 @@ std::vector<int> Admissions::Applicants(const Call& call) {
 }
 
 bool Admissions::SeesStrangers() const {
-  return !options_.secret.empty() && !Without(mailbox_->roster().present(), known_).empty();
+  return !options_.secret.empty() && !AllAmong(mailbox_->roster().present(), known_);
 }
 
 absl::Status Admissions::Introduce(Call& call, const RendezvousPtr& rendezvous) {

@@ -34,7 +34,7 @@ absl::StatusOr<Registry::Change> Registry::Impl::AttendChanges(const RankChanges
   const bool joins = request.role == RankChanges::kJoin;
   const auto job_is_over = [&] {
     const Members members = table_.active();
-    return !members.empty() && internal::Without(members, roster.present()) == members;
+    return !members.empty() && !internal::AnyAmong(members, roster.present());
   };
   while (true) {
     {
@@ -51,7 +51,7 @@ absl::StatusOr<Registry::Change> Registry::Impl::AttendChanges(const RankChanges
       if (joins) return absl::FailedPreconditionError("the job has ended");
       Change ended;
       ended.lost =
-          internal::Without(table_.active(), internal::Without(table_.active(), roster.lost()));
+          internal::Among(table_.active(), roster.lost());
       return ended;
     }
     const Deadline deadline = joins ? patience : NewDeadline();

@@ -134,7 +134,7 @@ void Faults::FailBereaved(Instant now) {
     if (gone.ok()) continue;
     // A peer may well end its registry while this rank still frees its part.
     const Members absent = AbsentRanks(gone);
-    if (!communicator->live() && Without(absent, roster_.lost()) == absent) continue;
+    if (!communicator->live() && !AnyAmong(absent, roster_.lost())) continue;
     communicator->Fail(Annotate(absl::StrCat("\"", communicator->name(), "\" has failed: "), gone));
   }
 }
@@ -277,8 +277,8 @@ void Faults::TellOfRanks() {
   if (count.age == told_of_.age) return;
   const Members before = std::exchange(told_of_, count).present;
   const Members gone = Without(before, count.present);
-  const Members left = Without(gone, roster_.lost());
-  const Members lost = Without(gone, left);
+  const Members lost = Among(gone, roster_.lost());
+  const Members left = Without(gone, lost);
   if (!lost.empty()) Dump(/*tell_peers=*/false);
   for (const auto& [name, ranks] : {std::pair("joined", Without(count.present, before)),
                                     std::pair("left", left), std::pair("lost", lost)}) {

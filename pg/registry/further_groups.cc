@@ -268,18 +268,15 @@ absl::StatusOr<Group> FurtherGroups::Shrink(Call& call, const GroupState& group,
                           .cpu = !old.on_gpu(),
                           .keep_order = true};
   COHORT_ASSIGN_OR_RETURN(Wanted wanted, WantOwn(call, survivors, spec, site));
-  const std::vector<int> lost_ranks = lost.ToVector();
-  const auto holds_lost = [&](const Members& some) {
-    return std::ranges::any_of(lost_ranks, [&](int rank) { return some.Contains(rank); });
-  };
   const absl::Status cause =
       absl::AbortedError(absl::StrCat("rank ", info_.rank, " took ", RanksText(lost), " for lost"));
   // What is left of the layout works on, but its members can no longer all meet to release it.
-  if (const auto scope = table_.layout(); scope && holds_lost(scope->farewell->members())) {
+  if (const auto scope = table_.layout(); scope && AnyAmong(lost, scope->farewell->members())) {
     scope->farewell->Leave(cause);
   }
   SharedList doomed = table_.shared();
-  std::erase_if(doomed, [&](const auto& shared) { return !holds_lost(shared->spec().members); });
+  std::erase_if(doomed,
+                [&](const auto& shared) { return !AnyAmong(lost, shared->spec().members); });
   releaser_.RollBack(call, AsResources(doomed), cause);
   return MakeOne(call, std::move(wanted), GroupState::kFurther);
 }

@@ -19,10 +19,6 @@ std::string SoundKey(const SharedCommunicator& shared) {
   return absl::StrCat("sound ", shared.spec().id ^ MembersMath::Fingerprint(shared.spec().members));
 }
 
-bool AllAmong(const Members& members, const Members& ranks) {
-  return members.size() <= ranks.size() && Without(members, ranks).empty();
-}
-
 absl::StatusOr<Layout> LayoutOver(int places, LayoutConfig config) {
   config.world = places;
   absl::StatusOr<Layout> layout;
@@ -213,7 +209,7 @@ absl::StatusOr<Registry::Change> RankChanges::Run(Call& call, const Request& req
   progress.troubled = table_.active().Contains(call.rank()) &&
                       (request.role == kRecover || faults_.disturbed() ||
                        std::ranges::any_of(table_.shared(), &SharedCommunicator::failed) ||
-                       !Without(table_.active(), roster_.present()).empty());
+                       !AllAmong(table_.active(), roster_.present()));
   if (progress.troubled) summon();
   while (true) {
     const absl::StatusOr<bool> over = Try(call, request, progress);

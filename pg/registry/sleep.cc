@@ -26,7 +26,7 @@ absl::Status CheckReleasable(const Call& call, const GroupTable& table,
   const std::shared_ptr<Communicator> communicator = shared.communicator();
   if (shared.alone() || communicator == nullptr) return absl::OkStatus();
   const char* obstacle = communicator->exposed() ? "its raw handle" : nullptr;
-  if (shared.parent() && !Without(shared.parent()->spec().members, table.active()).empty()) {
+  if (shared.parent() && !AllAmong(shared.parent()->spec().members, table.active())) {
     obstacle = "a parent that spans more than the layout's ranks";
   }
   for (const auto& group : table.GroupsOf(shared)) {

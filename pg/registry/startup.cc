@@ -275,7 +275,7 @@ absl::Status Registry::Impl::Start(const Deadline& deadline, const absl::Status&
                                           {fabric.empty() ? "node " + place->names.node : fabric});
   COHORT_RETURN_IF_ERROR(call->Vote({rendezvous}, joined.status()));
   if (options_.nvls.domain.empty()) budget_.Open(place->node, joined->front(), info_.nvls.ok());
-  const bool spans_nodes = !internal::Without(joined->front(), place->node).empty();
+  const bool spans_nodes = !internal::AllAmong(joined->front(), place->node);
   if (spans_nodes) admissions_.NoteFabric();
   return JoinFabric(*call, rendezvous, fabric, spans_nodes ? joined->front() : Members());
 }

@@ -225,8 +225,8 @@ class Job {
     const auto entry = views_.emplace(view.number, view).first;
     const auto disjoint = [&](auto other) {
       const auto shares = [&](const Members& some) {
-        return internal::Without(internal::Without(some, other->second.members),
-                                 other->second.spares) != some;
+        return internal::AnyAmong(some, other->second.members) ||
+               internal::AnyAmong(some, other->second.spares);
       };
       return !shares(view.members) && !shares(view.spares);
     };

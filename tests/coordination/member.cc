@@ -7,8 +7,10 @@
 
 namespace cohort::test {
 
+using internal::AllAmong;
+using internal::Among;
+using internal::AnyAmong;
 using internal::Assembly;
-using internal::Without;
 
 namespace {
 
@@ -43,7 +45,7 @@ bool Member::NoticesFault(Instant now) const {
 }
 
 bool Member::keeps_door() const {
-  const Members members = Without(view().members, Without(view().members, roster_.present()));
+  const Members members = Among(view().members, roster_.present());
   return !members.empty() && members[0] == rank_;
 }
 
@@ -72,7 +74,7 @@ void Member::Begin(Instant now, Surroundings& surroundings) {
                      .leaving = leaving_ && calls_,
                      .places = takes_all ? std::optional(Assembly::kAllPresent) : std::nullopt,
                      .joiners = applicants_,
-                     .sees_strangers = !Without(roster_.present(), known_).empty()},
+                     .sees_strangers = !AllAmong(roster_.present(), known_)},
       now);
 }
 
@@ -144,7 +146,7 @@ std::optional<absl::Status> Member::Step(Instant now, Surroundings& surroundings
   lookout_.Step(bug_ == PlantedBug::kClockStepsBack ? Instant() + (now - Instant()) / 4 : now);
   if (attendance_) return StepChange(now, surroundings);
   const bool job_is_over = standing_by() && !view().members.empty() &&
-                           Without(view().members, roster_.present()) == view().members;
+                           !AnyAmong(view().members, roster_.present());
   if (!roster_.Standing().ok() || job_is_over || (standing_by() && leaving_ && !known_.empty())) {
     Stop(now);
     return std::nullopt;
@@ -157,7 +159,7 @@ std::optional<absl::Status> Member::Step(Instant now, Surroundings& surroundings
       !((standing_by() || surroundings.anyone_admits) && Assembly::Awaits(*mailbox_))) {
     return std::nullopt;
   }
-  troubled_ |= training() && !Without(view().members, roster_.present()).empty();
+  troubled_ |= training() && !AllAmong(view().members, roster_.present());
   if (troubled_) Summon();
   Begin(now, surroundings);
   return StepChange(now, surroundings);

@@ -11,6 +11,7 @@
 namespace cohort::test {
 namespace {
 
+using internal::AnyAmong;
 using internal::RanksText;
 using internal::Without;
 
@@ -254,7 +255,7 @@ class Simulation {
   void CheckView(int index, const internal::View& view) {
     const auto entry = views_.emplace(view.number, view.members).first;
     const auto disjoint = [&](auto other) {
-      return Without(view.members, other->second) == view.members;
+      return !AnyAmong(view.members, other->second);
     };
     if (entry->second != view.members || (entry != views_.begin() && disjoint(std::prev(entry))) ||
         (std::next(entry) != views_.end() && disjoint(std::next(entry)))) {
