@@ -15,12 +15,11 @@ std::shared_ptr<Work> StartQuiescing(Call& call) {
 }
 
 // The claimed groups whose GPU communicators are about to be aborted, each with its own.
-std::vector<std::pair<Group, std::shared_ptr<Communicator>>> Doomed(const Resources& claimed) {
-  std::vector<std::pair<Group, std::shared_ptr<Communicator>>> doomed;
+auto Doomed(const Resources& claimed) {
+  std::vector<std::pair<std::shared_ptr<GroupState>, std::shared_ptr<Communicator>>> doomed;
   for (const auto& group : Only<GroupState>(claimed)) {
     const std::shared_ptr<Communicator> one = group->shared->communicator();
-    if (one && !one->live() && group->shared->on_gpu())
-      doomed.emplace_back(Handles::Of(group), one);
+    if (one && !one->live() && group->shared->on_gpu()) doomed.emplace_back(group, one);
   }
   return doomed;
 }
@@ -96,11 +95,15 @@ void WarnOfAbort(Call& call, const Options& options, const Resources& claimed,
     std::vector<Group> cut_short;
     for (const auto& [group, communicator] : groups) {
       if (communicator->HasUnfinishedWork() || (busy && communicator->HasUnseenWork())) {
-        cut_short.push_back(group);
+        cut_short.push_back(Handles::Of(group));
       }
     }
     const Resource::Releasing releasing(ledger);
     handler(cause, cut_short);
+    // The caller has been told, and may queue work as soon as the abort frees its thread.
+    for (const auto& [group, communicator] : groups) {
+      if (group->fence != nullptr) group->fence->Lower(group->shared.get());
+    }
     return absl::OkStatus();
   };
   call.Start("calling before_abort", warn)->Wait(until);

@@ -222,9 +222,7 @@ Report Faults::Contain(Call& call, Resources roots, absl::Status cause) {
       scope != nullptr && std::ranges::any_of(Only<GroupState>(claimed), of_layout)) {
     call.WithBootstrap([farewell = scope->farewell, cause] { farewell->Leave(cause); });
   }
-  Report report = releaser_.Run(call, {.claimed = claimed, .forced = cause});
-  if (fence_ != nullptr && options_.before_abort != nullptr) fence_->LowerAll();
-  return report;
+  return releaser_.Run(call, {.claimed = claimed, .forced = cause});
 }
 
 void Faults::FailStalled(const absl::Status& cause) {

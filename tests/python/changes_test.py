@@ -133,13 +133,7 @@ def test_a_timeout_spares_other_groups_only_by_request(contain_faults):
                 time.sleep(0.01)
         meet()
         if rank < 2 and contain_faults:
-            number = Number(1)
-            try:
-                number.sum(sound)
-            except cohort.Error as error:  # The abort has freed this thread, but is not yet over.
-                assert rank == 0 and "nothing was queued" in str(error)
-                number.sum(sound)
-            assert number.read() == 2
+            assert Number(1).sum(sound).read() == 2
         meet()
 
     run(main, 3)

@@ -1,5 +1,6 @@
 // Faults that stay in their group, and what a registry tells of them.
 
+#include <atomic>
 #include <fstream>
 #include <mutex>
 
@@ -78,6 +79,25 @@ TEST_F(Containment, ACallerThatHasNotLookedIsRefusedOnce) {
     AwaitStale(across_);
     EXPECT_TRUE(Fails(number.QueueSum(replica_), {"nothing was queued", "was not done within"}));
     EXPECT_EQ(number.Sum(replica_, 1).value_or(0), 2);
+  });
+}
+
+TEST_F(Containment, ACallerThatBeforeAbortHasToldIsNotRefusedWhileTheAbortGoesOn) {
+  Options options = {.contain_faults = true};
+  options.before_abort = [](const absl::Status&, absl::Span<const Group>) {};
+  Run(options, [&](Registry& registry) {
+    Number number(registry), other(registry);
+    std::atomic<bool> aborting = false;
+    ASSERT_OK(registry.AttachCallback({across_}, [&] {
+      aborting = true;
+      return absl::OkStatus();
+    }));
+    if (simulated()) sim::SetFaults("call=ncclCommAbort,action=delay:300");
+    EXPECT_OK(number.QueueSum(across_));
+    while (!aborting) usleep(1000);
+    EXPECT_OK(other.QueueSum(replica_));
+    EXPECT_OK(replica_.Synchronize(other.stream()));
+    AwaitStale(across_);
   });
 }
 
