@@ -55,7 +55,6 @@ class RegistryTest : public testing::Test {
   bool on_gpu() const { return device_ != nullptr; }
   const gpu::Driver& driver() const { return device_->driver(); }
   Stream stream() const { return stream_.get(); }
-  static bool simulated() { return platform() == Platform::kSimulator; }
   int NcclVersion() const;
 
   // Memory of the registry's backend.

@@ -31,6 +31,14 @@ cc_library(
 )
 
 cc_library(
+    name = "platform",
+    testonly = True,
+    srcs = ["platform.cc"],
+    hdrs = ["platform.h"],
+    deps = ["//gpu:driver"],
+)
+
+cc_library(
     name = "mpi_main",
     testonly = True,
     srcs = ["mpi_main.cc"],
@@ -38,6 +46,7 @@ cc_library(
     deps = [
         ":matchers",
         ":mpi_leaks",
+        ":platform",
         "//gpu:driver",
         "@cohort_deps//:mpi",
     ],

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tests/support/matchers.h"
+#include "tests/support/platform.h"
 
 namespace cohort::test {
 
@@ -10,12 +11,5 @@ int Size();
 
 // A barrier over all ranks that sleeps while it waits, for machines with fewer cores than ranks.
 void Barrier();
-
-// What the test runs on, as mpi_test's `on` chose.
-enum class Platform { kHost, kSimulator, kGpu, kSwitch };
-Platform platform();
-
-// Whether the driver and NCCL are real, with or without the emulated switch.
-bool OnRealGpu();
 
 }  // namespace cohort::test

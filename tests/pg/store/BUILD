@@ -79,6 +79,8 @@ unity_library(
         "//pg:store",
         "//tests/sim:control",
         "//tests/support:main",
+        "//tests/support:platform",
+        "//tests/support:pool",
         "//witness",
     ],
     alwayslink = True,
@@ -120,6 +122,29 @@ cc_binary(
         "on_valkey_test": ("valkey", "RecoveryTest.*:Joins.AJob*", []),
         "recovery_test": ("folder", "RecoveryTest.*", []),
     }.items()
+]
+
+# The same on real NCCL, in parts that each take about a minute.
+[
+    mpi_test(
+        name = "{}_{}_test".format(name, on),
+        binary = ":forked",
+        # Small communicators, which bind their data to the switch as they are made.
+        env = {"COHORT_TEST_STORE": "folder"} | ({
+            "NCCL_BUFFSIZE": "262144",
+            "NCCL_MAX_CTAS": "2",
+            "NCCL_RUNTIME_CONNECT": "0",
+        } if on == "switch" else {}),
+        filter = cases,
+        on = on,
+        ranks = 0,
+    )
+    for name, on, cases in [
+        ("containment", "gpu", "Containment.*:Joins.AJob*"),
+        ("losses", "gpu", "Losses.ASpare*:Losses.RanksThatWait*:Losses.WorkThat*:Losses.ABusy*"),
+        ("losses", "switch", "Losses.ASpare*:Losses.RanksThatWait*"),
+        ("rejoins", "switch", "Losses.KillsAndRejoins*"),
+    ]
 ]
 
 # For ./run bootstrap-bench.

@@ -4,9 +4,11 @@
 #include <csignal>
 #include <cstdlib>
 #include <numeric>
+#include <set>
 
 #include "absl/strings/numbers.h"
 #include "tests/pg/store/forked.h"
+#include "tests/support/pool.h"
 #include "witness/witness.h"
 
 namespace cohort::test {
@@ -15,6 +17,7 @@ namespace {
 using Ranks = std::vector<int>;
 
 constexpr char kSecret[] = "open sesame";
+constexpr int kJudgedKills = 20;  // Enough for the leak gate's rule.
 
 // One collective on every group. An error ends it.
 absl::Status Step(const Registry& registry) {
@@ -29,12 +32,60 @@ absl::Status Step(const Registry& registry) {
   return registry.Find(kTensor).status();
 }
 
-int64_t Creations() { return sim::Calls("ncclCommInitRankConfig"); }
+// Counts the communicators that a registry makes from now on. Its own must all have been used.
+class Creations {
+ public:
+  explicit Creations(const Registry& registry) : registry_(registry) {}
+
+  int count() const {
+    const int made = std::ranges::count_if(
+        Communicators(), [&](const auto& one) { return !before_.contains(one); });
+    if (simulated()) {
+      EXPECT_EQ(Calls() - calls_, made);
+    }
+    return made;
+  }
+  int kept() const { return static_cast<int>(Communicators().size()) - count(); }
+
+ private:
+  // The nanoseconds that it took to make tell a communicator from its successor.
+  using Identities = std::set<std::pair<std::string, absl::Duration>>;
+
+  Identities Communicators() const {
+    Identities all;
+    for (const Report::Item& item : registry_.Inventory().items) {
+      if (item.kind == "communicator") all.emplace(item.name, item.made_in);
+    }
+    return all;
+  }
+  static int64_t Calls() { return simulated() ? sim::Calls("ncclCommInitRankConfig") : 0; }
+
+  const Registry& registry_;
+  const Identities before_ = Communicators();
+  const int64_t calls_ = Calls();
+};
+
+// The witness's counts that grow from one sample to the next, by the leak gate's rule.
+std::vector<std::string_view> Growing(const std::vector<witness::Snapshot>& samples) {
+  std::vector<std::string_view> growing;
+  for (const witness::ResourceInfo& info : witness::kResources) {
+    if (info.cumulative || !samples[0][info.resource].ok()) continue;
+    std::vector<int64_t> series;
+    series.reserve(samples.size());
+    for (const witness::Snapshot& sample : samples) series.push_back(*sample[info.resource]);
+    if (witness::JudgeGrowth(series, info.rule).verdict != witness::Growth::kFlat) {
+      growing.push_back(info.name);
+    }
+  }
+  return growing;
+}
+
+int SlotsInUse() { return platform() == Platform::kGpu ? 0 : pool::SlotsInUse(); }
 
 class Changes : public ForkedTest {
  protected:
   std::unique_ptr<Registry> Create(int rank, int size, Options options) const {
-    options.device = rank;
+    options.device = TakeGpu(rank);
     auto registry = Registry::Create(StoreBootstrap(store_, rank, size), std::move(options));
     EXPECT_OK(registry);
     if (!registry.ok()) _exit(1);
@@ -42,7 +93,7 @@ class Changes : public ForkedTest {
   }
 
   absl::StatusOr<std::unique_ptr<Registry>> Join(int device, Options options = {}) const {
-    options.device = device;
+    options.device = TakeGpu(device);
     if (options.secret.empty()) options.secret = kSecret;
     return Registry::Create(JoinBootstrap(store_), std::move(options));
   }
@@ -55,7 +106,7 @@ class Changes : public ForkedTest {
 
   // In a child, since the simulator would take this process's later children for this process.
   static void ExpectEmptyPool() {
-    EXPECT_EQ(StatusOf(Spawn([] { EXPECT_EQ(sim::SlotsInUse(), 0); })), 0);
+    EXPECT_EQ(StatusOf(Spawn([] { EXPECT_EQ(SlotsInUse(), 0); })), 0);
   }
 
   static void ExpectCleanEnd(Registry& registry) {
@@ -75,7 +126,7 @@ TEST_F(Losses, ASpareTakesThePlaceAndOnlyTheLostRanksCommunicatorsAreMadeAgain) 
     LayoutConfig layout = {.pp = 2, .group_options = {{"dp", {.max_ctas = 4}}}};
     layout.embedding_ranks = [](const Ranks& pipeline) { return Ranks{pipeline.back()}; };
     int bereaved = 0;
-    int64_t before = 0;
+    std::optional<Creations> creations;
     if (rank == 4) {
       EXPECT_TRUE(Fails(registry->Initialize(layout), {"no place", "StandBy"}));
       EXPECT_TRUE(Fails(registry->Default(), {"no place"}));
@@ -84,7 +135,8 @@ TEST_F(Losses, ASpareTakesThePlaceAndOnlyTheLostRanksCommunicatorsAreMadeAgain) 
       for (const Report::Item& item : registry->Inventory().items) {
         bereaved += item.kind == "communicator" && registry->Find(item.name)->members().Contains(1);
       }
-      before = Creations();
+      EXPECT_OK(Step(*registry));
+      creations.emplace(*registry);
       KillAfterAStep(*registry, 1);
     }
     ASSERT_OK_AND_ASSIGN(const auto change, rank == 4 ? registry->StandBy() : registry->Recover());
@@ -95,8 +147,8 @@ TEST_F(Losses, ASpareTakesThePlaceAndOnlyTheLostRanksCommunicatorsAreMadeAgain) 
     EXPECT_TRUE(change.spares.empty());
     EXPECT_TRUE(change.report.clean()) << change.report.ToString();
     if (rank != 4) {
-      EXPECT_EQ(Creations() - before, bereaved);
-      EXPECT_GT(sim::LiveCommunicators(), bereaved);
+      EXPECT_EQ(creations->count(), bereaved);
+      EXPECT_GT(creations->kept(), 0);
     }
     EXPECT_EQ(registry->Find(kPipeline)->ranks(),
               *change.place % 2 ? Ranks({4, 3}) : Ranks({0, 2}));
@@ -139,9 +191,9 @@ TEST_F(Losses, WorkThatAPeerNeverJoinedIsNotKept) {
       EXPECT_OK(stray.QueueSum(*registry->Find(kTensor)));
     }
     Barrier("queued", 4);
-    const int64_t before = Creations();
+    const Creations creations(*registry);
     ASSERT_OK(registry->Recover());
-    EXPECT_EQ(Creations() - before, rank < 2 ? 1 : 0);
+    EXPECT_EQ(creations.count(), rank < 2 ? 1 : 0);
     ExpectCleanEnd(*registry);
   });
 }
@@ -161,7 +213,7 @@ TEST_F(Losses, WithoutASpareTheCallerGivesASmallerLayout) {
     ASSERT_OK_AND_ASSIGN(const auto change, registry->Recover(LayoutConfig{.world = 4, .tp = 2}));
     EXPECT_EQ(change.places, Ranks({0, 4, 2, 3}));
     if (rank != 5) return ExpectCleanEnd(*registry);
-    EXPECT_EQ(sim::LiveCommunicators(), 0);
+    ExpectNoCommunicator();
     ASSERT_OK_AND_ASSIGN(const auto end, registry->StandBy());
     EXPECT_EQ(end.place, std::nullopt);
     EXPECT_TRUE(end.lost.empty());
@@ -278,7 +330,7 @@ TEST_F(Joins, AJobGrowsAndShrinksInGoodOrderAndLeavesNoKey) {
     if (registry->info().rank == 0) {
       ASSERT_OK_AND_ASSIGN(const Report report, registry->Leave());
       EXPECT_OK(report.forced);
-      EXPECT_EQ(sim::LiveCommunicators(), 0);
+      ExpectNoCommunicator();
       EXPECT_TRUE(Fails(registry->NewGroup({0, 1}), {"has left"}));
       return;
     }
@@ -321,19 +373,30 @@ TEST_F(Joins, AProcessThatDoesNotFitIsToldWhyAndHarmsNobody) {
   });
 }
 
+TEST_F(Losses, ADescriptorThatEachKillLeftWouldShow) {
+  RunRanks(1, {}, [](int) {
+    const witness::Witness witness;
+    std::vector<witness::Snapshot> samples;
+    samples.reserve(kJudgedKills);
+    while (samples.size() < kJudgedKills && dup(1) >= 0) samples.push_back(witness.Take());
+    EXPECT_EQ(Growing(samples), std::vector<std::string_view>({"descriptors"}));
+  });
+}
+
 // COHORT_TEST_KILLS sets how often. The process in the last place is killed and started again.
 TEST_F(Losses, KillsAndRejoinsLeaveTheSurvivorsFlat) {
-  int kills = 3;
+  int kills = simulated() ? 3 : kJudgedKills;
   if (const char* asked = std::getenv("COHORT_TEST_KILLS")) {
-    ASSERT_TRUE(absl::SimpleAtoi(asked, &kills));
+    ASSERT_TRUE(absl::SimpleAtoi(asked, &kills) && kills >= 2);
   }
   const auto survive = [&](int rank) {
+    TakeGpu(rank);
     const witness::Witness witness;
+    std::vector<witness::Snapshot> samples;
+    samples.reserve(kills);
     const auto registry = Create(rank, 4, {.secret = kSecret});
     ASSERT_OK(registry->Initialize({.tp = 2}));
     std::optional<std::tuple<std::map<std::string, int64_t>, int, size_t, int64_t>> first;
-    int64_t first_heap = 0;
-    int64_t heap = 0;
     for (int round = 1; round <= kills; ++round) {
       EXPECT_OK(Step(*registry));
       Barrier("ready", 4 * round);
@@ -346,19 +409,25 @@ TEST_F(Losses, KillsAndRejoinsLeaveTheSurvivorsFlat) {
       EXPECT_TRUE(change->report.clean()) << change->report.ToString();
       EXPECT_OK(Step(*registry));
       Barrier("recovered", 4 * round);
-      const witness::Snapshot counts = witness.Take();
-      const std::tuple now(sim::LiveObjects(), sim::SlotsInUse(),
-                           registry->Inventory().items.size(),
-                           *counts[witness::Resource::kThreads]);
-      heap = *counts[witness::Resource::kHeapBytes];
-      if (round == 2) first_heap = heap;
+      const witness::Snapshot& counts = samples.emplace_back(witness.Take());
+      EXPECT_EQ(SlotsInUse() > 0, platform() != Platform::kGpu);
+      // Real NCCL starts threads that it keeps, so there the growth rule judges them.
+      const std::tuple now(simulated() ? sim::LiveObjects() : std::map<std::string, int64_t>(),
+                           SlotsInUse(), registry->Inventory().items.size(),
+                           simulated() ? *counts[witness::Resource::kThreads] : 0);
       if (!first) first = now;
       EXPECT_EQ(now, *first) << "after kill " << round;
       Barrier("counted", 4 * round);
     }
+    if (kills >= kJudgedKills) {
+      EXPECT_EQ(Growing(samples), std::vector<std::string_view>());
+    }
     // The flight recorder fills up with failed communicators, to its bound. The roster keeps a few
     // dozen bytes for each rank that has been.
-    EXPECT_LT(heap - first_heap, 16'000 + std::min(2'500 * kills, 64'000) + 100 * kills);
+    if (simulated()) {
+      const auto heap = [&](int kill) { return *samples[kill - 1][witness::Resource::kHeapBytes]; };
+      EXPECT_LT(heap(kills) - heap(2), 16'000 + std::min(2'500 * kills, 64'000) + 100 * kills);
+    }
     ExpectCleanEnd(*registry);
   };
   pid_t ranks[4];

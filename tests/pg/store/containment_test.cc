@@ -19,7 +19,7 @@ class Containment : public ForkedTest {
       Options options, const std::function<void(Registry&)>& body,
       const std::function<void()>& meanwhile = [] {}) {
     RunRanks(4, {}, [&](int rank) {
-      options.device = rank;
+      options.device = TakeGpu(rank);
       ASSERT_OK_AND_ASSIGN(const auto registry,
                            Registry::Create(StoreBootstrap(store_, rank, 4), options));
       ASSERT_OK(registry->Initialize({.tp = 2}));

@@ -1,4 +1,4 @@
-// For jobs of forked processes on the simulator, with a real store and no MPI.
+// For jobs of forked processes, with a real store and no MPI. Only the children touch the driver.
 #pragma once
 
 #include <sys/prctl.h>
@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <functional>
 
 #include "gpu/device.h"
@@ -14,6 +15,7 @@
 #include "tests/pg/store/backing.h"
 #include "tests/sim/control.h"
 #include "tests/support/matchers.h"
+#include "tests/support/platform.h"
 
 namespace cohort::test {
 
@@ -82,13 +84,35 @@ inline void ExpectSum(const Registry& registry, const absl::StatusOr<Group>& gro
 
 class ForkedTest : public testing::Test {
  protected:
+  void SetUp() override {
+    if (!OnRealGpu()) return;
+    const pid_t probe = fork();
+    if (probe == 0) _exit(WhyNotHere().empty() ? 0 : 1);
+    if (StatusOf(probe) != 0) GTEST_SKIP() << "needs a GPU, and for the switch a Hopper";
+  }
+
+  // Options::device for a process that stands for that GPU. Call it before the driver starts.
+  static int TakeGpu(int gpu) {
+    if (platform() == Platform::kSwitch) setenv("LOCAL_RANK", std::to_string(gpu).c_str(), 1);
+    if (platform() != Platform::kGpu) return gpu;
+    PassForAHost(gpu);
+    return 0;
+  }
+
+  // The simulator's count. Real NCCL tells none, so there this checks nothing.
+  static void ExpectNoCommunicator() {
+    if (simulated()) {
+      EXPECT_EQ(sim::LiveCommunicators(), 0);
+    }
+  }
+
   // The process must pass, and end with no communicator.
   static pid_t Spawn(const std::function<void()>& body) {
     const pid_t child = fork();
     if (child != 0) return child;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     body();
-    EXPECT_EQ(sim::LiveCommunicators(), 0);
+    ExpectNoCommunicator();
     std::fflush(nullptr);
     _exit(HasFailure() ? 1 : 0);
   }
