@@ -6,10 +6,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <stdexcept>
 
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "pg/mpi.h"
 #include "tests/ends/sum.h"
@@ -96,6 +98,26 @@ void ThrowOnOneRank(std::unique_ptr<Registry> owned) {
   _exit(0);  // MPI_Finalize would wait for the peer.
 }
 
+// Rank 1 is killed amid the steps, and the last rank stands by.
+[[noreturn]] void ReplaceKilledRank() {
+  const auto registry = Must(Registry::Create(MpiBootstrap(MPI_COMM_WORLD), {.spares = 1}));
+  const int rank = registry->info().rank;
+  const bool spare = rank == registry->info().size - 1;
+  const auto step = [&] {
+    COHORT_ASSIGN_OR_RETURN(const Group data, registry->Find(kData));
+    return CheckSum(*registry, data);
+  };
+  if (!spare) Must(registry->Initialize({}));
+  for (int steps = 0; !spare && step().ok(); ++steps) {
+    if (rank == 1 && steps == 2) raise(SIGKILL);
+  }
+  const Registry::Change change = Must(spare ? registry->StandBy() : registry->Recover());
+  Must(step());
+  Say(absl::StrCat("lost ", change.lost.ToString(), ", places ", absl::StrJoin(change.places, " ")));
+  SayReport(registry->Destroy());
+  _exit(0);  // MPI_Finalize would wait for the dead rank.
+}
+
 // Registered first, so it runs after the exit handlers of Cohort and CUDA.
 void LookBack() {
   if (late_driver != nullptr) late_driver->cuCtxSynchronize();
@@ -131,6 +153,7 @@ int FinalizeAfterCreateTimedOut(bool last_rank_stays_away) {
 
 int Main(const std::string& ending, const std::string& storage) {
   if (ending.starts_with("create-")) return FinalizeAfterCreateTimedOut(ending == "create-absent");
+  if (ending == "replace") ReplaceKilledRank();
   std::atexit(LookBack);
   if (ending == "return") std::atexit([] { MPI_Finalize(); });
   if (ending == "clean-up") std::atexit(CleanUpLate);

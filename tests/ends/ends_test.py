@@ -105,3 +105,10 @@ def test_f3_a_peer_exits_while_a_graph_lives(version):
     assert report.aborted > 0
     for kind in ("communicators", "graphs", "graph executables"):
         assert f"\n0 {kind} left" in output
+
+
+@BOTH
+def test_a_spare_replaces_a_killed_rank_over_mpi(on):
+    job = launch(on, 4, "--timeout", 60, "--enable-recovery", "tests/ends/ends", "replace", "local")
+    assert job.stdout.count("lost 1, places 0 3 2\n") == 3, job.stdout + job.stderr
+    assert [(it.released, it.forced) for it in reports(job.stdout)] == [(2, "")] * 3

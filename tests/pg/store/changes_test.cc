@@ -181,6 +181,21 @@ TEST_F(Losses, RanksThatWaitInAnyGroupAreLetGo) {
   }
 }
 
+TEST_F(Losses, OnASlowStoreOnlyTheDeadRankIsNamed) {
+  store_->latency = absl::Milliseconds(10);
+  RunRanks(4, {1}, [&](int rank) {
+    const auto registry = Create(rank, 4, {.spares = 1});
+    if (rank < 3) {
+      ASSERT_OK(registry->Initialize({}));
+      KillAfterAStep(*registry, 1);
+    }
+    ASSERT_OK_AND_ASSIGN(const auto change, rank < 3 ? registry->Recover() : registry->StandBy());
+    EXPECT_EQ(change.places, Ranks({0, 3, 2}));
+    EXPECT_EQ(change.lost.ToString(), "1");
+    ExpectCleanEnd(*registry);
+  });
+}
+
 TEST_F(Losses, WorkThatAPeerNeverJoinedIsNotKept) {
   RunRanks(4, {}, [&](int rank) {
     const auto registry = Create(rank, 4, {.watch_ranks = true});

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <functional>
 
+#include "absl/time/clock.h"
 #include "gpu/device.h"
 #include "pg/registry.h"
 #include "pg/store.h"
@@ -19,26 +20,32 @@
 
 namespace cohort::test {
 
-// Shows each value before it is set.
+// Shows each value before it is set, and can be slow.
 class TappedStore : public KeyValueStore {
  public:
   explicit TappedStore(std::shared_ptr<KeyValueStore> store) : store_(std::move(store)) {}
 
   absl::Status Set(const std::string& key, const std::string& value) override {
     if (before_set) before_set(value);
-    return store_->Set(key, value);
+    return Slowly().Set(key, value);
   }
   absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
-    return store_->Get(key);
+    return Slowly().Get(key);
   }
   absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
-    return store_->Add(key, amount);
+    return Slowly().Add(key, amount);
   }
-  absl::Status Delete(const std::string& key) override { return store_->Delete(key); }
+  absl::Status Delete(const std::string& key) override { return Slowly().Delete(key); }
 
   std::function<void(const std::string& value)> before_set;
+  absl::Duration latency;  // Of each call.
 
  private:
+  KeyValueStore& Slowly() const {
+    absl::SleepFor(latency);
+    return *store_;
+  }
+
   const std::shared_ptr<KeyValueStore> store_;
 };
 
