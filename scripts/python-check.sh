@@ -11,7 +11,7 @@ export OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo
 export PYTEST_ADDOPTS='-q --color=no --tb=short -p no:cacheprovider'
 unset PYTHONPATH COHORT_LIBRARY_DIR
 
-build //tests/sim:libraries
+build //tests/sim:libraries //tests/pg/store:transport //tests/pg/store:forked
 wheel=$(scripts/wheel.sh "$work") || exit 3
 mkdir -p "$work/tests/sim"
 cp -r tests/support tests/python "$work/tests"
@@ -51,6 +51,12 @@ under_torchrun() {
     --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 -m -- pytest -x "tests/python/$1"
 }
 
+# on_tcp_store PROGRAM FILTER: the C++ tests of stores, on PyTorch's.
+on_tcp_store() {
+  launch sim 0 wheel/bin/python tests/python/store_relay.py \
+    "$root/bazel-bin/tests/pg/store/$1" --gtest_brief --gtest_filter="$2"
+}
+
 # The wheel alone, with no MPI on any path, runs the main job and catches a leak.
 tools_from_wheel() {
   local run=(timeout 300 env -u LD_LIBRARY_PATH PATH="$work/wheel/bin:/usr/bin:/bin" cohort-sim --
@@ -77,6 +83,8 @@ check oldest-from-wheel install_and_cycle oldest "$wheel"
   check oldest-backend-build build_backend oldest
 } &
 check from-git install_and_cycle git "git+file://$work/clone"
+check stores on_tcp_store transport 'StoreTest.*:AnyStore.*:-*Overflow'
+check store-recovery on_tcp_store forked 'RecoveryTest.*:Joins.AJob*'
 check package suite wheel host 0 package_test.py
 check meshes suite wheel host 0 mesh_test.py
 check registry-on-host suite wheel host 4 registry_test.py

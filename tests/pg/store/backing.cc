@@ -3,6 +3,7 @@
 #include <hiredis/hiredis.h>
 #include <netinet/in.h>
 #include <sys/prctl.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,6 +15,10 @@
 #include <iterator>
 #include <mutex>
 #include <stdexcept>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 namespace cohort::test {
 namespace {
@@ -61,6 +66,68 @@ class Memory : public Backing {
   const std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
 };
 
+// A store in another process; tests/python/store_relay.py gives the protocol.
+class RelayedStore : public KeyValueStore {
+ public:
+  explicit RelayedStore(std::string_view socket) {
+    socket.copy(address_.sun_path, sizeof address_.sun_path - 1);
+  }
+
+  absl::Status Set(const std::string& key, const std::string& value) override {
+    return Call("set", key, value).status();
+  }
+  absl::StatusOr<std::optional<std::string>> Get(const std::string& key) override {
+    return Call("get", key);
+  }
+  absl::StatusOr<int64_t> Add(const std::string& key, int64_t amount) override {
+    const auto sum = Call("add", key, std::to_string(amount));
+    if (!sum.ok()) return sum.status();
+    return std::stoll(sum->value_or(""));
+  }
+  absl::Status Delete(const std::string& key) override { return Call("delete", key).status(); }
+
+  absl::StatusOr<std::optional<std::string>> Call(const std::string& call, const std::string& key,
+                                                  const std::string& value = "") const {
+    const std::string request = call + '\0' + space_ + '\0' + key + '\0' + value;
+    const int link = socket(AF_UNIX, SOCK_STREAM, 0);
+    const absl::Cleanup closer = [link] { close(link); };
+    if (connect(link, reinterpret_cast<const sockaddr*>(&address_), sizeof address_) != 0 ||
+        send(link, request.data(), request.size(), MSG_NOSIGNAL) != std::ssize(request)) {
+      return absl::ErrnoToStatus(errno, "the relay");
+    }
+    shutdown(link, SHUT_WR);
+    std::string reply;
+    char part[4096];
+    for (ssize_t size; (size = read(link, part, sizeof part)) > 0;) reply.append(part, size);
+    if (reply.empty()) return std::nullopt;
+    if (reply[0] != '+') return absl::UnavailableError(reply);
+    return reply.substr(1);
+  }
+
+ private:
+  static inline int spaces = 0;
+  const std::string space_ = std::to_string(++spaces);  // Each test has its own keys.
+  sockaddr_un address_ = {.sun_family = AF_UNIX, .sun_path = {}};
+};
+
+class Relay : public Backing {
+ public:
+  explicit Relay(std::string_view socket) : store_(std::make_shared<RelayedStore>(socket)) {}
+
+  std::shared_ptr<KeyValueStore> Open() override { return store_; }
+  std::map<std::string, std::string> Keys() override {
+    std::map<std::string, std::string> keys;
+    const std::string names = store_->Call("keys", "")->value_or("");
+    for (const std::string_view name : absl::StrSplit(names, '\0', absl::SkipEmpty())) {
+      if (const auto value = *store_->Get(std::string(name))) keys.emplace(name, *value);
+    }
+    return keys;
+  }
+
+ private:
+  const std::shared_ptr<RelayedStore> store_;
+};
+
 std::string Contents(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   return {std::istreambuf_iterator<char>(file), {}};
@@ -81,9 +148,10 @@ int FreePort() {
 }  // namespace
 
 std::unique_ptr<Backing> Backing::Chosen() {
-  const char* const kind = std::getenv("COHORT_TEST_STORE");
-  if (kind == nullptr) return std::make_unique<Memory>();
-  if (kind == std::string("folder")) return std::make_unique<Folder>();
+  std::string_view kind = absl::NullSafeStringView(std::getenv("COHORT_TEST_STORE"));
+  if (kind.empty()) return std::make_unique<Memory>();
+  if (kind == "folder") return std::make_unique<Folder>();
+  if (absl::ConsumePrefix(&kind, "relay:")) return std::make_unique<Relay>(kind);
   return std::make_unique<Valkey>();
 }
 

@@ -14,7 +14,7 @@ namespace cohort::test {
 // What holds a test's keys.
 class Backing {
  public:
-  // The kind that COHORT_TEST_STORE names: memory, folder or valkey.
+  // The kind that COHORT_TEST_STORE names: folder, valkey or relay:SOCKET. Unset, it is memory.
   static std::unique_ptr<Backing> Chosen();
 
   virtual ~Backing() = default;

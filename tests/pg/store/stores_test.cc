@@ -48,9 +48,14 @@ TEST_F(AnyStore, ACounterStartsAtZeroAgainOnceDeleted) {
   EXPECT_EQ(*store_->Add("count", 0), 0);
   EXPECT_EQ(*store_->Add("count", -3), -3);
   EXPECT_EQ(*store_->Add("count", INT64_MAX), INT64_MAX - 3);
-  EXPECT_FALSE(store_->Add("count", 4).ok());
   ASSERT_OK(store_->Delete("count"));
   EXPECT_EQ(*store_->Add("count", 1), 1);
+}
+
+// The interface does not ask for this, and PyTorch's TCPStore wraps round.
+TEST_F(AnyStore, ACounterDoesNotOverflow) {
+  ASSERT_OK(store_->Add("count", INT64_MAX - 3));
+  EXPECT_FALSE(store_->Add("count", 4).ok());
 }
 
 TEST_F(AnyStore, RacingAddsEachGetASumOfTheirOwn) {
