@@ -46,7 +46,7 @@ class ScopedDeadline {
 // Every method is safe on any thread. Lifecycle calls, which are all that are not const, take
 // turns, and Abort interrupts them. They are refused inside its release callbacks and, but for
 // Abort, during a graph capture. Each returns by Options::deadline or its ScopedDeadline, plus at
-// most 2 s, whatever other ranks do; pg/mpi.h gives the one exception.
+// most 2 s, whatever other ranks do. The exceptions are StandBy and one that pg/mpi.h gives.
 //
 // A collective call must be made by all the ranks that it names, and ranks must make the calls that
 // they share in one order. One that makes something does so on all of them or on none, and all get
@@ -250,7 +250,7 @@ class Registry {
   absl::StatusOr<Change> Recover(const std::optional<LayoutConfig>& layout = std::nullopt,
                                  const Site& site = std::source_location::current());
   // The same for a job that may be healthy, which also takes on as spares those that wait to join.
-  // With nothing to change, it is one round and touches no group.
+  // Without a layout and with nothing to change, it is one round and touches no group.
   absl::StatusOr<Change> Admit(const std::optional<LayoutConfig>& layout = std::nullopt,
                                const Site& site = std::source_location::current());
   // In place of Admit: gives up this rank's place and its groups in good order, for good.
