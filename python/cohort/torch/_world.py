@@ -116,7 +116,8 @@ class World(Registry):
 
     @property
     def contains_faults(self) -> bool:
-        return self.options.contain_faults or self.options.watch_ranks
+        given = self.options
+        return bool(given.contain_faults or given.watch_ranks or given.spares or given.secret)
 
     def give_up(self, reason: str, *, asked: bool = True, only: Sequence[Group] = ()) -> None:
         """Aborts, and leaves the report for the next release. Unless `asked`, it is a fault."""
