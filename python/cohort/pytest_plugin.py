@@ -56,7 +56,8 @@ class LeakCheck:
         _settle()
         self._held = {registry: _holdings(registry) for registry in open_registries}
         self._torch_groups = _torch_subgroups()
-        self._spared = _spared()
+        self._spared = _spared_slots()
+        self._foreign_default = _foreign_default()
         counts = witness.take()
         self._multicast = {name: counts[name] for name in _MULTICAST if name in counts}
         self._watched: dict[str, int] = {}
@@ -97,8 +98,7 @@ class LeakCheck:
         for group, name in _torch_subgroups().items():
             if group not in self._torch_groups:
                 found.append(f"torch.distributed group {name}")
-        # What is newly spared may have taken multicast slots, which cannot be told from others.
-        limits = {**(self._multicast if _spared() <= self._spared else {}), **self._watched}
+        limits = {**self._multicast_limits(), **self._watched}
         counts = self._witness.take()
         found += [
             f"{name} rose from {limit} to {counts[name]}"
@@ -106,6 +106,14 @@ class LeakCheck:
             if counts.get(name, limit) > limit
         ]
         return found
+
+    def _multicast_limits(self) -> dict[str, int]:
+        """What is spared may bind all its slots, some only at a collective in a later test."""
+        if _foreign_default() not in (None, self._foreign_default):
+            return {}  # Nobody tells what that one has bound.
+        spared = _spared_slots()
+        added = (spared - self._spared).total()
+        return {name: max(had + added, spared.total()) for name, had in self._multicast.items()}
 
 
 def _settle() -> None:
@@ -145,17 +153,21 @@ def _torch_subgroups() -> dict[Any, str]:
     }
 
 
-def _spared() -> set[Any]:
-    """Whatever changes when a default group, a parent or an idle one gets its communicator."""
-    found: set[Any] = {
-        (registry, item.kind, item.name, item.slots)
-        for registry in open_registries
-        for item in registry.inventory().items
-        if _is_spared(registry, item)
-    }
-    if (world := _torch_world()) and world.default_pg is not None:
-        found.add(id(world.default_pg))
-    return found
+def _spared_slots() -> Counter[tuple[Registry, str]]:
+    """The most multicast slots that each default, parent or idle communicator can hold."""
+    slots: Counter[tuple[Registry, str]] = Counter()
+    for registry in open_registries:
+        for item in registry.inventory().items:
+            if _is_spared(registry, item):
+                slots[registry, item.name] += item.slots
+    return slots
+
+
+def _foreign_default() -> int | None:
+    """Stands for PyTorch's default group, if another backend makes its NCCL communicator."""
+    world = _torch_world()
+    group = world.default_pg if world else None
+    return id(group) if group is not None and "nccl" in world.pg_backend_config[group] else None
 
 
 @pytest.fixture

@@ -300,6 +300,17 @@ if ON_HOST:
 
 else:
 
+    def test_a_binding_shows_beside_new_idle_communicators(cohort_leaks):
+        with make(keep_idle=8) as made:
+            made.initialize(LAYOUT)
+            made.recycle().check()
+            assert not any("multicast" in it for it in cohort_leaks.problems())
+            group = made.new_group(range(SIZE))
+            room = sum(it.slots for it in made.inventory().items if it.outcome == "idle")
+            for _ in range(room):
+                made.allocate_symmetric(group, 100)
+            assert any("multicast_bindings rose" in it for it in cohort_leaks.problems())
+
     def test_symmetric_memory_staging_and_sleep(registry, cohort_leaks):
         group = registry.new_group(range(SIZE))
         buffer = registry.allocate_symmetric(group, 100)
