@@ -54,6 +54,8 @@ inline constexpr NcclTrait kGraphStreamOrdering = {.from = 23007};
 
 // The config's minCTAs is refused without a maxCTAs.
 inline constexpr NcclTrait kMinCtasNeedsMax = {};
+// A split that fails kills the ranks that have given NCCL_SPLIT_NOCOLOR, by a null pointer.
+inline constexpr NcclTrait kFailedSplitKillsBystanders = {};
 // The last communicator unloads NCCL_NET_PLUGIN, and the next one runs on another network.
 inline constexpr NcclTrait kForgetsNetPlugin = {.from = 22803, .until = 23003};
 

@@ -73,8 +73,6 @@ class Communicator : public Resource, public std::enable_shared_from_this<Commun
   // A child takes no ids. Its creation is a split, which every member of the parent must join, one
   // split at a time.
   absl::Status Create(const std::vector<std::string>& ids);
-  // For a parent: joins a split that gives this rank no child.
-  virtual absl::Status SitOutSplit() { return absl::OkStatus(); }
   // Null unless it is a child. A family shares connections and one abort flag.
   virtual const Communicator* parent() const { return nullptr; }
   // Connects and binds all that collectives of any size will need. Collective.

@@ -194,7 +194,7 @@ absl::Status CommunicatorFactory::Make(Call& call, const RendezvousPtr& rendezvo
     std::unique_ptr<gpu::ScopedNvlsOff> off;  // Until no creation is running, even after a failure.
     if (status.ok()) status = CreateByIds(call, *rendezvous, by_id, made, off);
     if (status.ok()) off.reset();
-    if (status.ok()) status = batch.splits.Run(call, split);
+    if (status.ok()) status = batch.splits.Run(call, releaser_, split);
     made.insert(made.end(), split.begin(), split.end());
     if (status.ok() && options_.connect) status = Connect(call, made);
     absl::Status verdict = call.Vote({rendezvous}, status);

@@ -12,6 +12,22 @@ namespace {
 
 constexpr std::string_view kSplitPrefix = "split ";
 
+// A child of this rank alone, for a split that gives it no other. It could pass NCCL_SPLIT_NOCOLOR
+// instead, but for gpu::nccl::kFailedSplitKillsBystanders.
+std::shared_ptr<Communicator> EnrolFiller(Call& call,
+                                          const std::shared_ptr<SharedCommunicator>& parent,
+                                          uint64_t id) {
+  auto filler = parent->backend()->NewCommunicator({.name = absl::StrCat("filler:", parent->lane()),
+                                                    .site = parent->spec().site,
+                                                    .members = Members::Range(call.rank(), 1),
+                                                    .backend = parent->spec().backend,
+                                                    .id = id},
+                                                   {}, parent->communicator());
+  call.WatchCutShort(*filler);
+  call.ledger().Enrol(filler, {parent}).IgnoreError();  // Only the turn's holder ends that.
+  return filler;
+}
+
 }  // namespace
 
 void Splits::Announce(uint64_t parent_id, uint64_t child_id, Ballot& ballot) {
@@ -33,25 +49,28 @@ Splits::Splits(const Ballot& all, const SharedList& parents) {
                        [&](const auto& parent) { return children_.contains(parent->spec().id); });
 }
 
-absl::Status Splits::Run(Call& call, const Communicators& children) const {
+absl::Status Splits::Run(Call& call, Releaser& releaser, const Communicators& children) const {
   Works works;
+  Resources fillers;
   for (const auto& shared : parents_) {
     const std::shared_ptr<Communicator> parent = shared->communicator();
-    Communicators turns;  // Null where this rank has no child.
+    Communicators turns;
     for (const uint64_t id : children_.at(shared->spec().id)) {
       const auto mine = std::ranges::find_if(children, [&](const auto& child) {
         return child->spec().id == id && child->parent() == parent.get();
       });
-      turns.push_back(mine == children.end() ? nullptr : *mine);
+      turns.push_back(mine == children.end() ? EnrolFiller(call, shared, id) : *mine);
+      if (mine == children.end()) fillers.push_back(turns.back());
     }
-    works.push_back(call.Start(absl::StrCat("splitting \"", parent->name(), "\""), [parent, turns] {
-      for (const auto& child : turns) {
-        COHORT_RETURN_IF_ERROR(child ? child->Create({}) : parent->SitOutSplit());
-      }
+    works.push_back(call.Start(absl::StrCat("splitting \"", parent->name(), "\""), [turns] {
+      for (const auto& child : turns) COHORT_RETURN_IF_ERROR(child->Create({}));
       return absl::OkStatus();
     }));
   }
-  return call.Await(works);
+  COHORT_RETURN_IF_ERROR(call.Await(works));
+  if (fillers.empty()) return absl::OkStatus();
+  const Report report = releaser.Run(call, {.claimed = call.ledger().Claim(fillers)});
+  return report.forced.ok() ? report.error : report.forced;
 }
 
 }  // namespace cohort::internal

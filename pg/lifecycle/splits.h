@@ -5,6 +5,7 @@
 
 #include "pg/lifecycle/call.h"
 #include "pg/lifecycle/entries.h"
+#include "pg/lifecycle/releaser.h"
 
 namespace cohort::internal {
 
@@ -23,8 +24,9 @@ class Splits {
   bool empty() const { return !any_; }
   const SharedList& parents() const { return parents_; }
 
-  // Creates the children, with the parents side by side. Go on to a vote with the result.
-  absl::Status Run(Call& call, const Communicators& children) const;
+  // Creates the children, with the parents side by side. Go on to a vote with the result, and roll
+  // the parents back if that fails.
+  absl::Status Run(Call& call, Releaser& releaser, const Communicators& children) const;
 
  private:
   bool any_ = false;

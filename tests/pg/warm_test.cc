@@ -134,6 +134,24 @@ TEST_F(Simulated, AFailedOrStuckSplitLeavesNoCommunicator) {
   EXPECT_TRUE(AllSum());
 }
 
+TEST_F(Simulated, RanksThatGetNoChildOutliveASplitThatFails) {
+  START(4, {.warm = true});
+  const LayoutConfig layout = {.pp = 4};  // Ranks 1 and 2 are in no embedding group.
+  ASSERT_OK(registry_->Initialize(layout));
+  EXPECT_EQ(sim::LiveCommunicators(), Held("communicator"));
+  EXPECT_EQ(registry_->Inventory().ToString().find("filler"), std::string::npos);
+  EXPECT_CLEAN(registry_->Destroy());
+
+  // Rank 0 stays away from every split, so that the others are aborted while they wait for it.
+  sim::SetFaults("call=ncclCommSplit,ranks=0,action=hang");
+  {
+    const ScopedDeadline deadline(kShortDeadline);
+    EXPECT_TRUE(Fails(registry_->Initialize(layout), {"timed out", "splitting"}));
+  }
+  sim::ReleaseHangs();
+  EXPECT_TRUE(Eventually([] { return sim::LiveCommunicators() == 0; }));
+}
+
 TEST_F(OnNccl, AFamilySleepsOnlyByRelease) {
   START(4, {.warm = true});
   ASSERT_OK(registry_->Initialize({.pp = 4}));

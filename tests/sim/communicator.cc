@@ -264,8 +264,12 @@ ncclResult_t QueueShrink(const std::shared_ptr<Communicator>& parent, const int*
 ncclResult_t Split(const std::shared_ptr<Communicator>& parent, int color, int key,
                    ncclComm_t* handle, const Config& config, ncclResult_t fault) {
   std::vector<uint64_t> colors, keys;
-  SIM_TRY(parent->channel.Exchange(Hash("color"), color, colors));
-  SIM_TRY(parent->channel.Exchange(Hash("key"), key, keys));
+  ncclResult_t gathered = parent->channel.Exchange(Hash("color"), color, colors);
+  if (gathered == ncclSuccess) gathered = parent->channel.Exchange(Hash("key"), key, keys);
+  if (gathered != ncclSuccess && color == NCCL_SPLIT_NOCOLOR) {
+    Misuse("a split failed on a rank without a color, where NCCL writes through a null pointer");
+  }
+  SIM_TRY(gathered);
   const uint64_t id = Mix(Mix(parent->key, ++parent->splits), color);
   if (color == NCCL_SPLIT_NOCOLOR) return fault;
   int size = 0;

@@ -97,11 +97,6 @@ absl::Status NcclCommunicator::Split(int color, int key, ncclComm_t* child, nccl
   return COHORT_NCCL(nccl(), ncclCommSplit, handle(), color, key, child, config);
 }
 
-absl::Status NcclCommunicator::SitOutSplit() {
-  ncclComm_t none = nullptr;
-  return Split(NCCL_SPLIT_NOCOLOR, 0, &none, nullptr);
-}
-
 absl::Status NcclCommunicator::InFamilyTurn(absl::FunctionRef<absl::Status()> calls) const {
   if (parent_ == nullptr) return calls();
   const MutexLock lock(parent_->call_mutex_);

@@ -32,7 +32,6 @@ class NcclCommunicator : public Communicator, public nvls::SlotHolder {
                    std::shared_ptr<NcclCommunicator> parent);
 
   absl::StatusOr<std::string> MakeId() override;
-  absl::Status SitOutSplit() override;
   const Communicator* parent() const override { return parent_.get(); }
   absl::Status Connect(const std::function<void(Leftover)>& report) override;
   std::shared_ptr<Registration> NewRegistration(Registration::Kind kind, void* buffer, size_t bytes,
