@@ -64,6 +64,12 @@ absl::Status CheckNoGraphs(const Call& call, const Communicators& communicators)
   return absl::OkStatus();
 }
 
+void PledgeInStep(const Communicator& communicator, const std::string& key, Ballot& ballot) {
+  const History& history = *communicator.history();
+  ballot.Pledge(key, communicator.spec().id + history.collectives(), communicator.spec().members);
+  ballot.Add(key, history.NetSends());
+}
+
 void WarnPeers(Call& call, const Resources& claimed, Instant until) {
   std::set<std::shared_ptr<Communicator>> doomed;
   for (const auto& [group, one] : Doomed(claimed)) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "pg/lifecycle/drain.h"
 #include "topology/members_math.h"
 
 namespace cohort::internal {
@@ -93,10 +94,7 @@ absl::Status Recycler::AgreeToKeep(Call& call, const SharedList& candidates,
     order.where.push_back(call.Meet(list[0]->spec().members, "recycling"));
     Ballot& ballot = ballots.emplace_back(call.NewBallot());
     for (const auto& one : list) {
-      if (!willing.contains(one)) continue;
-      ballot.Pledge(KeepKey(*one), one->spec().id, one->spec().members);
-      // A send that nobody has received would reach the next group.
-      ballot.Add(KeepKey(*one), one->communicator()->history()->NetSends());
+      if (willing.contains(one)) PledgeInStep(*one->communicator(), KeepKey(*one), ballot);
     }
   }
   // A peer that aborts or destroys instead shows at the farewells.

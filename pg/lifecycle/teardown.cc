@@ -25,11 +25,28 @@ Communicators InUseBy(const Ledger& ledger, const Resources& claimed) {
 
 // A rank that knows of a failure need not wait for a vote. One that ran out of time, or was only
 // told to stop, needs the vote to learn who is behind it.
-absl::Status Agree(Call& call, const RendezvousList& where, const absl::Status& mine) {
-  if (mine.ok() || IsSecondHand(mine) || Now() >= call.deadline().work()) {
-    return call.Vote(where, mine);
+//
+// A child's connections outlive it, so the vote also sees that nothing is left in those of `ending`.
+absl::Status Agree(Call& call, const RendezvousList& where, const absl::Status& mine,
+                   const Communicators& ending = {}) {
+  constexpr char kKey[] = "in step";
+  if (!mine.ok() && !IsSecondHand(mine) && Now() < call.deadline().work()) {
+    return Annotate(absl::StrCat("on rank ", call.rank(), ", "), mine);
   }
-  return Annotate(absl::StrCat("on rank ", call.rank(), ", "), mine);
+  if (where.empty()) return mine;
+  std::vector ballots(where.size(), call.NewBallot());
+  for (const auto& one : ending) {
+    for (size_t i = 0; one->parent() != nullptr && i < where.size(); ++i) {
+      if (AllAmong(one->spec().members, where[i]->members())) PledgeInStep(*one, kKey, ballots[i]);
+    }
+  }
+  COHORT_ASSIGN_OR_RETURN(ballots, call.VoteIn(where, std::move(ballots), mine));
+  if (std::ranges::all_of(ballots, [&](const Ballot& all) { return all.Balanced(kKey); })) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      "a warm group has a send that was never received, or a collective that not all members made; "
+      "its data would reach a later group, so the warm lanes are aborted");
 }
 
 // A family shares NCCL's streams and proxy, so its members go one at a time, in an order that all
@@ -229,7 +246,7 @@ absl::Status Teardown::GoInGoodOrder(Call& call, const RendezvousList& where) {
   // Callbacks may have queued more work.
   if (status.ok() && !dependents.empty()) status = Drain(call, communicators);
   if (status.ok()) status = CheckNoGraphs(call, communicators);
-  status = Agree(call, everywhere, status);
+  status = Agree(call, everywhere, status, communicators);
   if (status.ok()) status = Agree(call, everywhere, Finalize(call, communicators));
   call.Forget(everywhere);
   COHORT_RETURN_IF_ERROR(status);

@@ -5,12 +5,16 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/wire.h"
+#include "pg/lifecycle/drain.h"
 
 namespace cohort::internal {
 namespace {
 
 std::string UnsoundKey(const SharedCommunicator& one) {
   return absl::StrCat("unsound ", one.spec().id);
+}
+bool IsUnsound(const SharedCommunicator& one, const Ballot& all) {
+  return all.MaxOf(UnsoundKey(one)) || !all.Balanced(UnsoundKey(one));
 }
 std::string EvictKey(const SharedCommunicator& one) {
   return absl::StrCat("evict ", one.spec().id);
@@ -159,6 +163,11 @@ void Layouts::ProposeKeeping(Call& call, const Members& ranks, Planned& planned,
   for (const auto& one : candidates) {
     ballot.Pledge("candidates", one->spec().id, one->spec().members);
     if (!one->awake() || one->failed()) drop(UnsoundKey(*one));
+    if (const auto made = one->communicator()) {
+      for (const std::string& key : {UnsoundKey(*one), std::string("drops")}) {
+        PledgeInStep(*made, key, ballot);
+      }
+    }
   }
   planned.Match(candidates);
   // An idle communicator must not cost a new one its NVLS.
@@ -177,11 +186,11 @@ void Layouts::ProposeKeeping(Call& call, const Members& ranks, Planned& planned,
 absl::StatusOr<Report> Layouts::Retire(Call& call, const RendezvousPtr& rendezvous,
                                        const Ballot& all, Planned& planned, Resources& claimed) {
   std::erase_if(planned.unmatched, [&](const auto& one) {
-    return all.MaxOf(UnsoundKey(*one)) || all.MaxOf(EvictKey(*one));
+    return IsUnsound(*one, all) || all.MaxOf(EvictKey(*one));
   });
   SharedList kept = planned.unmatched;
   for (auto& one : planned.shared) {
-    if (one != nullptr && all.MaxOf(UnsoundKey(*one))) one = nullptr;
+    if (one != nullptr && IsUnsound(*one, all)) one = nullptr;
     if (one != nullptr) kept.push_back(one);
   }
   for (const auto& one : table_.IdleAmong(rendezvous->members())) {
@@ -231,7 +240,7 @@ absl::Status Layouts::Initialize(Call& call, LayoutConfig config, const View& ov
   COHORT_ASSIGN_OR_RETURN(const Ballot all,
                           VoteOnLayout(call, rendezvous, std::move(ballot), planned.status()));
   View view = table_.membership().Prepare(ranks, all, over.order);
-  if (Resources claimed; all.MaxOf("drops") || !all.Balanced("candidates")) {
+  if (Resources claimed; all.MaxOf("drops") || !all.Balanced("drops") || !all.Balanced("candidates")) {
     COHORT_RETURN_IF_ERROR(Retire(call, rendezvous, all, *planned, claimed).status());
   }
   return Build(call, rendezvous, *std::move(planned), std::move(view), site);

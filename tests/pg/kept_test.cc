@@ -125,6 +125,33 @@ TEST_F(Simulated, ASendThatNobodyReceivedDoesNotReachTheNextGroup) {
   }
 }
 
+// Small, so that it ends on real NCCL although the peer never joins it.
+TEST_F(OnNccl, ASendThatNobodyReceivedDoesNotReachTheNextLayout) {
+  START(2);
+  enum Way { kWarm, kKept, kReconfigured };
+  for (const Way way : {kWarm, kKept, kReconfigured}) {
+    Restart({.keep_idle = 8, .warm = way == kWarm});
+    const auto pass = [&](int value) {
+      Write(in(), std::vector{Rank() == 0 ? value : 0});
+      EXPECT_OK(Rank() == 0 ? Find(kTensor).Send(in(), 1, kInt32, 1, stream())
+                            : Find(kTensor).Receive(in(), 1, kInt32, 0, stream()));
+      return Read<int>(in(), 1)[0];
+    };
+    ASSERT_OK(registry_->Initialize({.tp = 2}));
+    EXPECT_EQ(pass(1), 1);
+    if (Rank() == 0) pass(2);
+    if (way == kReconfigured) {
+      ASSERT_OK(registry_->Reconfigure({.tp = 2}));
+    } else {
+      const Report report = way == kWarm ? registry_->Destroy() : registry_->Recycle();
+      EXPECT_TRUE(report.clean()) << report.ToString();
+      EXPECT_EQ(Mentions(report.forced.ToString(), {"never received"}), way == kWarm);
+      ASSERT_OK(registry_->Initialize({.tp = 2}));
+    }
+    EXPECT_EQ(pass(3), 3) << way;
+  }
+}
+
 TEST_F(Simulated, NobodyTakesAnIdleCommunicatorThatOneMemberHasAborted) {
   START(4, {.keep_idle = 8});
   for (const bool by_layout : {true, false}) {
