@@ -33,7 +33,7 @@ void AddRemainder(Call& call, const Resources& listed, Report& report, bool only
   AddRest(call.ledger(), listed, only_stranded, call.began(), report);
 }
 
-void Releaser::Begin(Call& call, const Order& order, Teardown& teardown) {
+void Releaser::Begin(Call& call, const Order& order, Teardown& teardown, bool free_later) {
   const absl::Status forced =
       order.forced.ok() ? teardown.GoInGoodOrder(call, order.where) : order.forced;
   Ledger& ledger = call.ledger();
@@ -45,9 +45,9 @@ void Releaser::Begin(Call& call, const Order& order, Teardown& teardown) {
     teardown.Add(more);
     teardown.Add(table_.ClaimFamilies(Joined(order.claimed, more)));
     teardown.Add(ledger.ClaimRetries());
-    teardown.GoByForce(call, options_, order.where, forced);
+    teardown.GoByForce(call, options_, order.where, forced, free_later && !everything);
     teardown.EndHandles();
-    if (everything) KeepUnreported(teardown.report());
+    if (everything && !free_later) KeepUnreported(teardown.report());
   } else if (const Resources retries = ledger.ClaimRetries(); !retries.empty()) {
     // Their peers have moved on, so only force can release them.
     Teardown again(call, options_, retries);
@@ -76,13 +76,27 @@ std::shared_future<Report> Releaser::RunInBackground(Call& call, const Order& or
   Begin(call, order, *teardown);
   teardown->EndHandles();
   AddUnreported(call, teardown->report());
+  return FreeInBackground(
+      call, teardown, FreeingDeadline(call),
+      [ledger = call.ledger().shared_from_this(), listed = order.claimed, began = call.began()](
+          Report& report) { AddRest(*ledger, listed, /*only_stranded=*/true, began, report); });
+}
+
+void Releaser::AbortInBackground(Call& call, const Order& order) {
+  const auto teardown = std::make_shared<Teardown>(call, options_, order.claimed);
+  Begin(call, order, *teardown, /*free_later=*/true);
+  unreported_.forced.Update(order.forced);
+  unreported_later_.push_back(FreeInBackground(call, teardown, call.abort_deadline(), [](Report&) {}));
+}
+
+std::shared_future<Report> Releaser::FreeInBackground(Call& call,
+                                                      const std::shared_ptr<Teardown>& teardown,
+                                                      Instant until, std::function<void(Report&)> amend) {
   const auto promise = std::make_shared<std::promise<Report>>();
   std::shared_future<Report> report = promise->get_future().share();
-  const auto finish = [teardown, promise, ledger = call.ledger().shared_from_this(),
-                       listed = order.claimed, began = call.began(),
-                       until = FreeingDeadline(call)] {
+  const auto finish = [teardown, promise, amend = std::move(amend), until] {
     teardown->Free(until);
-    AddRest(*ledger, listed, /*only_stranded=*/true, began, teardown->report());
+    amend(teardown->report());
     promise->set_value(std::move(teardown->report()));
     return absl::OkStatus();
   };
@@ -131,8 +145,22 @@ void Releaser::KeepUnreported(const Report& report) {
 
 void Releaser::AddUnreported(Call& call, Report& report) {
   if (!call.interruption().ok()) return;  // The Abort that has interrupted it is the one to tell.
+  const Instant until = call.abort_deadline();
+  std::erase_if(unreported_later_, [&](const std::shared_future<Report>& later) {
+    const absl::Duration patience = std::max(until - Now(), absl::ZeroDuration());
+    if (later.wait_for(absl::ToChronoNanoseconds(patience)) != std::future_status::ready) {
+      return false;
+    }
+    KeepUnreported(later.get());
+    return true;
+  });
   AddReleased(unreported_, report);
   report.forced.Update(std::exchange(unreported_, {}).forced);
+}
+
+void Releaser::ForgetUnreported() {
+  unreported_ = {};
+  unreported_later_.clear();
 }
 
 }  // namespace cohort::internal

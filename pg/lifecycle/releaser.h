@@ -34,6 +34,10 @@ class Releaser {
   // Returns once nothing can use what was claimed; a worker then frees it.
   std::shared_future<Report> RunInBackground(Call& call, const Order& order);
 
+  // An unreported abort that returns once the work has been stopped, and leaves NCCL's half second
+  // of freeing to a worker. The order must be forced.
+  void AbortInBackground(Call& call, const Order& order);
+
   // Aborts what a failed call has made, and all that hangs on it.
   void RollBack(Call& call, const Resources& made, const absl::Status& cause);
   // Aborts the shared communicators that no group needs.
@@ -51,19 +55,23 @@ class Releaser {
   void JoinBackground(Instant until);
 
   // An unreported abort is the watchdog's, or that of a call which an Abort interrupted. The next
-  // Destroy or Abort adds it to its report, unless a new layout comes first.
+  // Destroy or Abort waits for it and adds it to its report, unless a new layout comes first.
   void KeepUnreported(const Report& report);
   void AddUnreported(Call& call, Report& report);
-  void ForgetUnreported() { unreported_ = {}; }
+  void ForgetUnreported();
 
  private:
   // Leaves only steps 7 and 8 to do.
-  void Begin(Call& call, const Order& order, Teardown& teardown);
+  void Begin(Call& call, const Order& order, Teardown& teardown, bool free_later = false);
+  // Does those on a worker, and then gives the report to `amend`.
+  std::shared_future<Report> FreeInBackground(Call& call, const std::shared_ptr<Teardown>& teardown,
+                                              Instant until, std::function<void(Report&)> amend);
 
   GroupTable& table_;
   const Options& options_;
   Works background_;
   Report unreported_;
+  std::vector<std::shared_future<Report>> unreported_later_;
 };
 
 // Adds to a report what else the ledger holds, or only what is stranded, so that none of that goes

@@ -288,7 +288,7 @@ void Teardown::StartAbort(Call& call, Item& item, const std::shared_ptr<Signal>&
 }
 
 void Teardown::GoByForce(Call& call, const Options& options, const RendezvousList& where,
-                         const absl::Status& cause) {
+                         const absl::Status& cause, bool free_later) {
   report_.forced = cause;
   const Instant until = call.abort_deadline();
   const auto share_of_time = [&](int parts) {
@@ -326,7 +326,8 @@ void Teardown::GoByForce(Call& call, const Options& options, const RendezvousLis
     Settle(*item);
   }
   may_free->Notify();
-  Free(until);
+  const auto calls_mpi = [](const auto& one) { return one->policy().may_call_mpi; };
+  if (!free_later || std::ranges::any_of(communicators, calls_mpi)) Free(until);
   const Instant latest = call.may_use_bootstrap() ? until : Instant::Never();
   call.WithBootstrap([communicators, latest] {
     const Instant linger_until = std::min(latest, Now() + timing::kPeersAbort);

@@ -38,9 +38,9 @@ class Teardown {
   absl::Status GoInGoodOrder(Call& call, const RendezvousList& where);
   // Steps 7 and 8, less the handles.
   void Free(Instant until);
-  // Everything but the handles.
+  // Everything but the handles. With `free_later`, it leaves steps 5 and 6 to Free where it can.
   void GoByForce(Call& call, const Options& options, const RendezvousList& where,
-                 const absl::Status& cause);
+                 const absl::Status& cause, bool free_later = false);
   void EndHandles();
   // Looks for lost slots on the communicators that live on, after their attachments have gone.
   void AuditSurvivors();

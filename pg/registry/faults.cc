@@ -182,7 +182,7 @@ void Faults::AbortAll(const absl::Status& fault) {
 // It gives up soon, for the turn and for the abort, so that later faults are not missed.
 void Faults::ContainSoon() {
   const auto call = gate_.Begin("the watchdog", {Now(), 2 * timing::kMakeWay}, Call::kContain);
-  if (call.ok()) releaser_.KeepUnreported(Contain(**call, {}, absl::OkStatus()));
+  if (call.ok()) Contain(**call, {}, absl::OkStatus());
 }
 
 Report Faults::Contain(Call& call, Resources roots, absl::Status cause) {
@@ -202,6 +202,7 @@ Report Faults::Contain(Call& call, Resources roots, absl::Status cause) {
       })
       .IgnoreError();
   if (busy.empty() && roots.empty()) return {};
+  const bool unasked = roots.empty();
   NoteDisturbance();
   const auto raise_fence = [&](const SharedCommunicator& shared) {
     const std::shared_ptr<Communicator> communicator = shared.communicator();
@@ -222,7 +223,11 @@ Report Faults::Contain(Call& call, Resources roots, absl::Status cause) {
       scope != nullptr && std::ranges::any_of(Only<GroupState>(claimed), of_layout)) {
     call.WithBootstrap([farewell = scope->farewell, cause] { farewell->Leave(cause); });
   }
-  return releaser_.Run(call, {.claimed = claimed, .forced = cause});
+  const Releaser::Order order = {.claimed = claimed, .forced = cause};
+  if (!unasked) return releaser_.Run(call, order);
+  // A caller that has its error at once can summon its peers, whose aborts then run beside this one.
+  releaser_.AbortInBackground(call, order);
+  return {};
 }
 
 void Faults::FailStalled(const absl::Status& cause) {

@@ -49,13 +49,13 @@ class Faults {
   void TellOfCall(std::string_view name, std::string_view group, const absl::Status& cause,
                   Instant began);
   void TellOfFirstUse(std::string_view group, const absl::Status& cause, Instant began);
-  // Comes before a caller gets an error from the group. A contained fault has been dealt with by
+  // Comes before a caller gets an error from the group. A contained fault has been stopped by
   // then, so that the caller's next work is not queued behind it.
   void BeforeTelling(const GroupState& group);
 
   // Aborts the `roots`, the failed communicators that have work in flight, and all whose work may
   // be queued behind theirs. Other failed ones only refuse work, since freeing one would wait for
-  // the kernels of all.
+  // the kernels of all. With no roots, the abort is an unreported one and ends in the background.
   Report Contain(Call& call, Resources roots, absl::Status cause);
   // Fails the communicators whose work does not end within a moment, or cannot be seen to.
   void FailStalled(const absl::Status& cause);

@@ -61,6 +61,22 @@ TEST_F(Containment, ATimeoutEndsItsOwnCommunicatorAlone) {
   });
 }
 
+TEST_F(Containment, TheCallerGoesOnWhileTheAbortedCommunicatorIsFreed) {
+  if (!simulated()) GTEST_SKIP() << "it holds the simulator's abort up";
+  Run({.contain_faults = true}, [&](Registry& registry) {
+    Number number(registry);
+    sim::SetFaults("call=ncclGroupEnd,nth=1,action=hang");
+    EXPECT_FALSE(number.Sum(across_, 1).ok());
+    EXPECT_EQ(registry.Inventory().Count("communicator", Report::kReleasing), 1);
+    while (sim::FaultsFired() == 0) usleep(1000);
+    sim::ReleaseHangs();
+    EXPECT_EQ(number.Sum(replica_, 1).value_or(0), 2);
+    const Report report = registry.AbortGroups({});
+    EXPECT_TRUE(report.clean()) << report.ToString();
+    EXPECT_EQ(report.Count("communicator", Report::kAborted), 1);
+  });
+}
+
 TEST_F(Containment, WorkThatIsQueuedBehindItFailsToo) {
   Run({.contain_faults = true}, [&](Registry& registry) {
     Number number(registry);
