@@ -93,6 +93,11 @@ inline constexpr NcclTrait kWindowKernelsIgnoreAbort = {
         "its kernels for symmetric windows ignore an abort, so after a lost peer they spin until "
         "the process ends",
     .remedy = "set NCCL_WIN_ENABLE=0, or use NCCL 2.29.7 or later"};
+inline constexpr NcclTrait kRegisteredCallsIgnoreAbort = {
+    .fault =
+        "an NVLS collective on registered or captured buffers waits for its peers on the host and "
+        "ignores an abort, so after a lost peer its thread spins until the process ends",
+    .remedy = "to outlive a lost rank, set NCCL_LOCAL_REGISTER=0 and NCCL_GRAPH_REGISTER=0"};
 inline constexpr NcclTrait kCannotFreeSuspended = {
     .from = 22907,
     .fault =
@@ -103,7 +108,7 @@ inline constexpr NcclTrait kCannotFreeSuspended = {
 // Those of the faults that matter only where GPUs are joined by NVLink, for the doctor.
 inline constexpr NcclTrait kFaults[] = {kHidesFailedBind,          kFailedBindKeepsObject,
                                         kBindsBufferTwice,         kKeepsObjectOfUnfitCapture,
-                                        kWindowKernelsIgnoreAbort, kCannotFreeSuspended};
+                                        kWindowKernelsIgnoreAbort, kRegisteredCallsIgnoreAbort, kCannotFreeSuspended};
 
 }  // namespace nccl
 

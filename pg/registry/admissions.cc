@@ -23,6 +23,7 @@ void RequireOptions(const Options& options, Ballot& ballot) {
   require("lazy", flag(options.lazy));
   require("warm", flag(options.warm));
   require("watch_ranks", flag(options.watch_ranks));
+  require("contain_faults", flag(options.contain_faults));
   require("keep_idle", options.keep_idle);
   require("nvls.slots", options.nvls.slots);
   require("nvls.reserve", options.nvls.reserve);

@@ -302,6 +302,17 @@ TEST_F(Multicast, ANonblockingGroupLeavesABufferUnregisteredAndSaysSo) {
             Has(gpu::nccl::kBindsBufferTwice));
 }
 
+TEST_F(Multicast, WhereFaultsAreContainedABufferIsLeftUnregistered) {
+  START(8, Verifying({.contain_faults = true}));
+  int32_t* const buffer = Allocate(kLarge);
+  const Group group = All();
+  ASSERT_OK(Register(group, buffer, kLarge));
+  ExpectSum(group, buffer, buffer);
+  const Report report = registry_->Destroy();
+  ExpectVerifiedClean(report);
+  EXPECT_TRUE(Mentions(report.items[0].detail, {"not registered", "abort"}));
+}
+
 TEST_F(Multicast, AMinimumOfCtasNeedsNoMaximum) {
   START(2);
   EXPECT_OK(registry_->NewGroup({0, 1}, {.options = {.min_ctas = 2}}));

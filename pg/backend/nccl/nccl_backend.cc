@@ -18,6 +18,7 @@ class NcclBackend : public CollectiveBackend {
         environment_(std::move(environment)),
         nonblocking_(options.nonblocking),
         watch_streams_(options.watch_streams),
+        contain_faults_(options.contain_faults),
         may_change_environment_(options.nvls.change_environment),
         tap_(options.nvls.verify && nvls::MulticastSupport(*gpu_->device()).ok()
                  ? std::make_shared<witness::DriverTap>()
@@ -32,6 +33,7 @@ class NcclBackend : public CollectiveBackend {
         .nonblocking = Nonblocking(),
         .watch_streams = watch_streams_,
         .connects_in_init = connects_in_init,
+        .declines_buffers = plan.anywhere ? WhyNoBuffers() : "",
         .multicast = plan,
         .rehearsal = {.guards_late_bind = plan.anywhere && !connects_in_init &&
                                           gpu::nccl::kHidesFailedBind.In(version_),
@@ -130,6 +132,17 @@ class NcclBackend : public CollectiveBackend {
     return environment_.Number("NCCL_COMM_BLOCKING").value_or(!nonblocking_) == 0;
   }
 
+  // Why a communicator that may use NVLS should register no buffer, or empty.
+  std::string_view WhyNoBuffers() const {
+    if (Nonblocking() && gpu::nccl::kBindsBufferTwice.In(version_)) {
+      return "NCCL could lose a multicast slot for it on a nonblocking communicator";
+    }
+    if (contain_faults_ && gpu::nccl::kRegisteredCallsIgnoreAbort.In(version_)) {
+      return "no abort could free a thread from NCCL's collectives on it, and faults are contained";
+    }
+    return "";
+  }
+
   absl::Status Copy(void* to, const void* from, size_t bytes, Stream stream) const override {
     const gpu::ScopedContext current(*gpu_->device());
     return COHORT_CU(driver(), cuMemcpyAsync, gpu::Address(to), gpu::Address(from), bytes, stream);
@@ -146,6 +159,7 @@ class NcclBackend : public CollectiveBackend {
   const gpu::NcclEnvironment environment_;
   const bool nonblocking_;
   const bool watch_streams_;
+  const bool contain_faults_;
   const bool may_change_environment_;
   // Under the option nvls.verify, where the GPU can bind multicast memory.
   const std::shared_ptr<const witness::DriverTap> tap_;

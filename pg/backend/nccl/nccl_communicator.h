@@ -17,6 +17,8 @@ struct NcclSettings {
   bool nonblocking = false;
   bool watch_streams = true;
   bool connects_in_init = false;  // NCCL then binds its data buffer there too.
+  // Why a buffer is not to be registered, or empty. That is only a hint to NCCL.
+  std::string_view declines_buffers = {};
   MulticastPlan multicast = {};
   nvls::Rehearsal::Settings rehearsal = {};
 };

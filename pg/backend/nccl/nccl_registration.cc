@@ -91,16 +91,13 @@ class NcclCommunicator::NcclRegistration : public Registration {
 
   void Describe(Report::Item& item) const override {
     item.bytes = bytes_;
-    if (!declined()) return;
-    item.detail =
-        "not registered, since NCCL could lose a multicast slot for it on a nonblocking "
-        "communicator";
+    if (declined()) item.detail = absl::StrCat("not registered, since ", why_declined());
   }
 
  private:
   bool guarded() const { return owner_->settings_.rehearsal.guards_buffers; }
-  // Registering is only a hint to NCCL, and without a rehearsal it is not a safe one.
-  bool declined() const { return !window_ && guarded() && owner_->settings_.nonblocking; }
+  std::string_view why_declined() const { return owner_->settings_.declines_buffers; }
+  bool declined() const { return !window_ && !why_declined().empty(); }
 
   std::optional<nvls::Allocation> Allocation() const {
     const auto gpu = owner_->weak_gpu_.lock();
