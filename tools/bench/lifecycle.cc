@@ -56,8 +56,14 @@ Entry Kept(const Rig& rig) {
             const double use = watch.Lap();
             MPI_Barrier(MPI_COMM_WORLD);  // Or the wait for a peer's use would count.
             watch.Lap();
-            COHORT_RETURN_IF_ERROR(CohortSide::StatusOf(side->registry().Recycle()));
+            const Report report = side->registry().Recycle();
             const double recycle = watch.Lap();
+            COHORT_RETURN_IF_ERROR(CohortSide::StatusOf(report));
+            if (report.Count("communicator", Report::kReleased) > 0) {
+              return absl::ResourceExhaustedError(
+                  "Recycle did not keep every communicator, so the next cycle would not be a kept "
+                  "one; GPU memory or slots are short, so run fewer --sides at once");
+            }
             return Values{create + use + recycle, create, use, recycle, create + recycle};
           }};
 }
