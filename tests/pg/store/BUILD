@@ -129,12 +129,13 @@ cc_binary(
     mpi_test(
         name = "{}_{}_test".format(name, on),
         binary = ":forked",
-        # Small communicators, which bind their data to the switch as they are made.
-        env = {"COHORT_TEST_STORE": "folder"} | ({
+        env = {
+            "COHORT_TEST_STORE": "folder",
             "NCCL_BUFFSIZE": "262144",
             "NCCL_MAX_CTAS": "2",
-            "NCCL_RUNTIME_CONNECT": "0",
-        } if on == "switch" else {}),
+            # It would keep sockets for a minute after each death, which reads as growth.
+            "NCCL_RAS_ENABLE": "0",
+        },
         filter = cases,
         on = on,
         ranks = 0,
