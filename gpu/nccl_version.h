@@ -108,7 +108,8 @@ inline constexpr NcclTrait kCannotFreeSuspended = {
 // Those of the faults that matter only where GPUs are joined by NVLink, for the doctor.
 inline constexpr NcclTrait kFaults[] = {kHidesFailedBind,          kFailedBindKeepsObject,
                                         kBindsBufferTwice,         kKeepsObjectOfUnfitCapture,
-                                        kWindowKernelsIgnoreAbort, kRegisteredCallsIgnoreAbort, kCannotFreeSuspended};
+                                        kWindowKernelsIgnoreAbort, kRegisteredCallsIgnoreAbort,
+                                        kCannotFreeSuspended};
 
 }  // namespace nccl
 

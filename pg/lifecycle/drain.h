@@ -12,9 +12,9 @@ absl::Status Drain(Call& call, const Communicators& communicators, bool whole_de
 // Fails if a CUDA graph that captured one of them still exists after a moment.
 absl::Status CheckNoGraphs(const Call& call, const Communicators& communicators);
 
-// Adds numbers that cancel only if all members have made as many collectives on it, and received all
-// that was sent. A small send, or a broadcast's root, ends without its peers. Its data then waits in
-// the connection, and whoever uses that next would get it.
+// Adds numbers that cancel only if all members have made as many collectives on it, and received
+// all that was sent. A small send, or a broadcast's root, ends without its peers. Its data then
+// waits in the connection, and whoever uses that next would get it.
 void PledgeInStep(const Communicator& communicator, const std::string& key, Ballot& ballot);
 
 // Tells Options::before_abort which of the claimed groups have work that an abort may cut short,

@@ -86,12 +86,14 @@ void Releaser::AbortInBackground(Call& call, const Order& order) {
   const auto teardown = std::make_shared<Teardown>(call, options_, order.claimed);
   Begin(call, order, *teardown, /*free_later=*/true);
   unreported_.forced.Update(order.forced);
-  unreported_later_.push_back(FreeInBackground(call, teardown, call.abort_deadline(), [](Report&) {}));
+  unreported_later_.push_back(
+      FreeInBackground(call, teardown, call.abort_deadline(), [](Report&) {}));
 }
 
 std::shared_future<Report> Releaser::FreeInBackground(Call& call,
                                                       const std::shared_ptr<Teardown>& teardown,
-                                                      Instant until, std::function<void(Report&)> amend) {
+                                                      Instant until,
+                                                      std::function<void(Report&)> amend) {
   const auto promise = std::make_shared<std::promise<Report>>();
   std::shared_future<Report> report = promise->get_future().share();
   const auto finish = [teardown, promise, amend = std::move(amend), until] {

@@ -26,7 +26,8 @@ Communicators InUseBy(const Ledger& ledger, const Resources& claimed) {
 // A rank that knows of a failure need not wait for a vote. One that ran out of time, or was only
 // told to stop, needs the vote to learn who is behind it.
 //
-// A child's connections outlive it, so the vote also sees that nothing is left in those of `ending`.
+// A child's connections outlive it, so the vote also sees that nothing is left in those of
+// `ending`.
 absl::Status Agree(Call& call, const RendezvousList& where, const absl::Status& mine,
                    const Communicators& ending = {}) {
   constexpr char kKey[] = "in step";

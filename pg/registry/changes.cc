@@ -50,8 +50,7 @@ absl::StatusOr<Registry::Change> Registry::Impl::AttendChanges(const RankChanges
     if (job_is_over()) {
       if (joins) return absl::FailedPreconditionError("the job has ended");
       Change ended;
-      ended.lost =
-          internal::Among(table_.active(), roster.lost());
+      ended.lost = internal::Among(table_.active(), roster.lost());
       return ended;
     }
     const Deadline deadline = joins ? patience : NewDeadline();

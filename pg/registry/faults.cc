@@ -225,7 +225,8 @@ Report Faults::Contain(Call& call, Resources roots, absl::Status cause) {
   }
   const Releaser::Order order = {.claimed = claimed, .forced = cause};
   if (!unasked) return releaser_.Run(call, order);
-  // A caller that has its error at once can summon its peers, whose aborts then run beside this one.
+  // A caller that has its error at once can summon its peers, whose aborts then run beside this
+  // one.
   releaser_.AbortInBackground(call, order);
   return {};
 }

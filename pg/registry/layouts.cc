@@ -185,9 +185,8 @@ void Layouts::ProposeKeeping(Call& call, const Members& ranks, Planned& planned,
 // Releases the old layout, if there is one, and the candidates that any member drops.
 absl::StatusOr<Report> Layouts::Retire(Call& call, const RendezvousPtr& rendezvous,
                                        const Ballot& all, Planned& planned, Resources& claimed) {
-  std::erase_if(planned.unmatched, [&](const auto& one) {
-    return IsUnsound(*one, all) || all.MaxOf(EvictKey(*one));
-  });
+  std::erase_if(planned.unmatched,
+                [&](const auto& one) { return IsUnsound(*one, all) || all.MaxOf(EvictKey(*one)); });
   SharedList kept = planned.unmatched;
   for (auto& one : planned.shared) {
     if (one != nullptr && IsUnsound(*one, all)) one = nullptr;
@@ -240,7 +239,8 @@ absl::Status Layouts::Initialize(Call& call, LayoutConfig config, const View& ov
   COHORT_ASSIGN_OR_RETURN(const Ballot all,
                           VoteOnLayout(call, rendezvous, std::move(ballot), planned.status()));
   View view = table_.membership().Prepare(ranks, all, over.order);
-  if (Resources claimed; all.MaxOf("drops") || !all.Balanced("drops") || !all.Balanced("candidates")) {
+  if (Resources claimed;
+      all.MaxOf("drops") || !all.Balanced("drops") || !all.Balanced("candidates")) {
     COHORT_RETURN_IF_ERROR(Retire(call, rendezvous, all, *planned, claimed).status());
   }
   return Build(call, rendezvous, *std::move(planned), std::move(view), site);

@@ -145,8 +145,8 @@ std::optional<absl::Status> Member::Step(Instant now, Surroundings& surroundings
   mailbox_->Fetch("its own code").IgnoreError();
   lookout_.Step(bug_ == PlantedBug::kClockStepsBack ? Instant() + (now - Instant()) / 4 : now);
   if (attendance_) return StepChange(now, surroundings);
-  const bool job_is_over = standing_by() && !view().members.empty() &&
-                           !AnyAmong(view().members, roster_.present());
+  const bool job_is_over =
+      standing_by() && !view().members.empty() && !AnyAmong(view().members, roster_.present());
   if (!roster_.Standing().ok() || job_is_over || (standing_by() && leaving_ && !known_.empty())) {
     Stop(now);
     return std::nullopt;

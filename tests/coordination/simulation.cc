@@ -254,9 +254,7 @@ class Simulation {
 
   void CheckView(int index, const internal::View& view) {
     const auto entry = views_.emplace(view.number, view.members).first;
-    const auto disjoint = [&](auto other) {
-      return !AnyAmong(view.members, other->second);
-    };
+    const auto disjoint = [&](auto other) { return !AnyAmong(view.members, other->second); };
     if (entry->second != view.members || (entry != views_.begin() && disjoint(std::prev(entry))) ||
         (std::next(entry) != views_.end() && disjoint(std::next(entry)))) {
       Violate(Check::kOneView, index,

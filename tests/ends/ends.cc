@@ -113,7 +113,8 @@ void ThrowOnOneRank(std::unique_ptr<Registry> owned) {
   }
   const Registry::Change change = Must(spare ? registry->StandBy() : registry->Recover());
   Must(step());
-  Say(absl::StrCat("lost ", change.lost.ToString(), ", places ", absl::StrJoin(change.places, " ")));
+  Say(absl::StrCat("lost ", change.lost.ToString(), ", places ",
+                   absl::StrJoin(change.places, " ")));
   SayReport(registry->Destroy());
   _exit(0);  // MPI_Finalize would wait for the dead rank.
 }

@@ -2,7 +2,8 @@
 
 Runs a C++ test of stores on PyTorch's TCPStore, through cohort.TorchStore. The test's `Relay`
 (tests/pg/store/backing.cc) makes a connection for each call. It sends the words of the call, each
-followed by a zero byte, and then any value. The reply is + and the result, ! and an error, or empty.
+followed by a zero byte, and then any value. The reply is + and the result, ! and an error, or
+nothing for a key that is not there.
 """
 
 import contextlib

@@ -52,7 +52,8 @@ void Barrier() {
 int main(int argc, char** argv) {
   namespace test = cohort::test;
   std::setvbuf(stdout, nullptr, _IOLBF, 0);  // So that a hang shows where it is.
-  const bool funneled = absl::NullSafeStringView(std::getenv("COHORT_TEST_MPI_THREADS")) == "funneled";
+  const bool funneled =
+      absl::NullSafeStringView(std::getenv("COHORT_TEST_MPI_THREADS")) == "funneled";
   int provided = 0;
   MPI_Init_thread(&argc, &argv, funneled ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE, &provided);
   if (test::platform() == test::Platform::kGpu) {

@@ -38,8 +38,8 @@ class Creations {
   explicit Creations(const Registry& registry) : registry_(registry) {}
 
   int count() const {
-    const int made = std::ranges::count_if(
-        Communicators(), [&](const auto& one) { return !before_.contains(one); });
+    const int made = std::ranges::count_if(Communicators(),
+                                           [&](const auto& one) { return !before_.contains(one); });
     if (simulated()) {
       EXPECT_EQ(Calls() - calls_, made);
     }
