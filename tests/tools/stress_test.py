@@ -347,6 +347,11 @@ def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, start, blow, rank):
     assert report["cycles"] > 0
 
 
+def test_the_launcher_ends_a_frozen_rank_that_mpirun_leaves():
+    rank = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || kill -STOP $$; exit 3'
+    assert launch("host", 0, LAUNCHER, 2, "sh", "-c", rank, timeout=30).returncode == 3
+
+
 @pytest.mark.parametrize(("flag", "status"), [("--tp=2", 0), ("--leak=heap", 1), ("--tp=3", 2)])
 def test_the_launcher_passes_the_status_on(flag, status):
     assert launch("host", 0, LAUNCHER, 2, STRESS, "--cycles=20", flag).returncode == status

@@ -15,8 +15,15 @@ trap 'rm -rf "$notes"' EXIT
 # One machine needs no network, and OpenMPI complains of each one whose libraries are missing.
 export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1} OMPI_MCA_btl=${OMPI_MCA_btl:-self,vader}
 
-# shellcheck disable=SC2016
-rank='trap : INT TERM; echo $$ >"$0/pid.$OMPI_COMM_WORLD_RANK"; "$@"; echo $? >>"$0/statuses"'
+# A rank is a shell, which leads a process group, and the tool below it. Both note their pids.
+rank=$(
+  cat <<'END'
+trap : INT TERM
+echo $$ >"$0/pid.$OMPI_COMM_WORLD_RANK"
+sh -c 'echo $$ >"$0"; exec "$@"' "$0/tool.$OMPI_COMM_WORLD_RANK" "$@"
+echo $? >>"$0/statuses"
+END
+)
 # mpirun hands standard input to rank 0 alone and a pipe to none, so every rank reads a copy instead.
 words=("$@")
 for i in "${!words[@]}"; do
@@ -38,7 +45,25 @@ mpirun=$!
 signal=''
 trap 'signal=INT' INT
 trap 'signal=TERM' TERM HUP
-[[ $signal ]] || wait "$mpirun" || true
+
+# Now and then mpirun ignores an MPI_Abort, and would wait for a frozen rank for ever. So once some
+# ranks have ended and all the rest are stopped, this kills those.
+kill_frozen() {
+  local note pid stat frozen=() ended=0
+  for note in "$notes"/tool.*; do
+    { read -r pid <"$note"; } 2>/dev/null || return 0
+    if ! { read -r stat <"/proc/$pid/stat"; } 2>/dev/null; then
+      ((++ended))
+    elif [[ ${stat##*) } == T* ]]; then
+      frozen+=("$pid")
+    fi
+  done
+  ((ended == 0 || ended + ${#frozen[@]} < ranks)) || kill -KILL "${frozen[@]}" 2>/dev/null || true
+}
+while [[ ! $signal ]] && kill -0 "$mpirun" 2>/dev/null; do
+  kill_frozen
+  sleep 0.1 || true
+done
 
 # The ranks get the signal, and take their time to tear down. It is repeated for those that were still
 # starting. If one had no handler yet and died of it, the rest would wait for it in MPI_Init.
