@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -134,22 +135,24 @@ absl::Status StagingPool::Drain(internal::Instant deadline) {
     draining_ = true;
     COHORT_ASSIGN_OR_RETURN(const bool all_idle, Reclaim());
     if (!all_idle) continue;
+    // What cannot be freed stays, so that a later call tries again and never claims success.
     absl::Status status;
-    for (const Block& block : blocks_) {
-      if (block.lost) {
-        status.Update(absl::InternalError(
-            "a staging buffer stays allocated: cuEventRecord failed after its copy was queued, so "
-            "nothing tells when that copy has run"));
-        continue;
-      }
-      status.Update(COHORT_CU(device_->driver(), cuMemFreeHost, block.memory));
-      bytes_ -= block_bytes_;
-    }
-    blocks_.clear();
+    const auto freed = [&](const absl::Status& result) {
+      status.Update(result);
+      return result.ok();
+    };
+    std::erase_if(blocks_, [&](const Block& block) {
+      return freed(block.lost ? absl::InternalError(
+                                    "a staging buffer stays allocated: cuEventRecord failed after "
+                                    "its copy was queued, so nothing tells when that copy has run")
+                              : COHORT_CU(device_->driver(), cuMemFreeHost, block.memory));
+    });
+    bytes_ = blocks_.size() * block_bytes_;
     for (Event& event : spare_events_) {
-      status.Update(COHORT_CU(device_->driver(), cuEventDestroy, event.release()));
+      if (freed(COHORT_CU(device_->driver(), cuEventDestroy, event.get())))
+        std::ignore = event.release();
     }
-    spare_events_.clear();
+    std::erase(spare_events_, nullptr);
     return status;
   } while (Pause(deadline));
   return absl::DeadlineExceededError(

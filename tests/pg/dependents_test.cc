@@ -270,6 +270,22 @@ TEST_F(Simulated, ALateBufferCountsAsReleasedOnlyIfItsCommunicatorWasFreed) {
   }
 }
 
+TEST_F(Simulated, WhatAStagingPoolCouldNotFreeIsFreedByTheNextTeardown) {
+  START(1);
+  for (const char* call : {"cuMemFreeHost", "cuEventDestroy"}) {
+    const auto before = sim::LiveObjects();
+    ASSERT_OK_AND_ASSIGN(const Staging staging, registry_->NewStaging(1 << 20));
+    EXPECT_OK(staging.Copy(out(), call, 4, stream()));
+    sim::SetFaults(absl::StrCat("call=", call, ",action=error:2"));
+    for (int i = 0; i < 2; ++i) {
+      EXPECT_EQ(registry_->Destroy().Count("staging", Report::kStranded), 1) << call;
+    }
+    sim::SetFaults("");
+    EXPECT_TRUE(registry_->Destroy().clean());
+    EXPECT_EQ(sim::LiveObjects(), before) << call;
+  }
+}
+
 TEST_F(OnNccl, DestroyDrainsTheStagingPool) {
   START(1);
   ASSERT_OK_AND_ASSIGN(const Staging staging, registry_->NewStaging(1 << 20));
