@@ -103,7 +103,7 @@ class Communicator : public Resource, public std::enable_shared_from_this<Commun
   bool in_call() const { return call_began().has_value(); }
   // Whether all work that Cohort has seen is done; an error if it never will be. Does not block.
   absl::StatusOr<bool> Drained();
-  // The opposite, even after a failure. Only until its release or abort begins.
+  // The opposite, even after a failure. Safe while it is being freed.
   virtual bool HasUnfinishedWork() const { return in_call(); }
   // Whether only waiting for the device, or for the caller's streams, can tell that work is done.
   virtual bool HasUnseenWork() const { return false; }

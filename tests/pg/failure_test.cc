@@ -600,5 +600,15 @@ TEST_F(Threads, AbortRacesWithCreationUseAndDestroy) {
   }
 }
 
+TEST_F(Simulated, AnAbortFreesNothingUnderItsOwnSlowLookAtTheWork) {
+  START(2);
+  ASSERT_OK(registry_->Initialize({.tp = 2}));
+  EXPECT_TRUE(AllSum());
+  Meet();
+  sim::SetFaults("call=cuEventQuery,action=delay:400");
+  const Report report = registry_->Abort();
+  EXPECT_TRUE(report.clean()) << report.ToString();
+}
+
 }  // namespace
 }  // namespace cohort::test

@@ -210,8 +210,9 @@ absl::Status NcclCommunicator::Resume() {
 }
 
 bool NcclCommunicator::HasUnfinishedWork() const {
+  const MutexLock lock(events_mutex_);
   return in_call() || !std::ranges::all_of(events_, [&](const gpu::Event& event) {
-           return Reached(event).value_or(false);
+           return event == nullptr || Reached(event).value_or(false);
          });
 }
 
@@ -283,6 +284,7 @@ void NcclCommunicator::StopChecks() {
 }
 
 absl::Status NcclCommunicator::Forget(absl::Status status) {
+  const MutexLock lock(events_mutex_);
   // By hand, since their owners could not tell of a failure.
   for (gpu::Event& event : events_) {
     if (event) status.Update(COHORT_CU(gpu_->device()->driver(), cuEventDestroy, event.release()));

@@ -131,6 +131,8 @@ class NcclCommunicator : public Communicator, public nvls::SlotHolder {
   // Work on a communicator runs in order, so the last event stands for all of it. There are two so
   // that the watchdog can time one while new work moves the other along.
   std::array<gpu::Event, 2> events_;
+  // Keeps them and `gpu_` for HasUnfinishedWork, whose thread an abort may have given up on.
+  mutable Mutex events_mutex_;
   std::atomic<int> current_event_ = 0;
   std::atomic<int64_t> events_recorded_ = 0;
   std::atomic<bool> unwatched_work_ = false;
