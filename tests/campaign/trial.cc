@@ -30,7 +30,8 @@ Counts Covers(const std::string& kind) {
                    {"bindings", kAny}};
   const auto memory_and = [&](Counts more) { return more.merge(memory), more; };
   if (kind == "symmetric-memory" || kind == "multicast-slot") return memory;
-  if (kind == "window") return memory_and({{"windows", 1}});
+  // One on the front of an allocation also registers the whole.
+  if (kind == "window") return memory_and({{"windows", 1}, {"registrations", 1}});
   if (kind == "buffer") return {{"registrations", 1}, {"multicast objects", 1}, {"bindings", 1}};
   if (kind == "graph") return {{"graphs", 1}, {"graph executables", 1}, {"user objects", kAny}};
   if (kind == "staging") return {{"pinned buffers", kAny}, {"events", kAny}};
