@@ -209,6 +209,8 @@ absl::Status CommunicatorFactory::Make(Call& call, const RendezvousPtr& rendezvo
         (bind_failed || options_.keep_idle > 0)) {
       releaser_.RollBack(call, AsResources(made), verdict);
       if (MadeRoom(call, rendezvous, verdict)) {
+        // Resume makes idle ones too.
+        std::erase_if(by_id, [](const auto& shared) { return !shared->live(); });
         status = absl::OkStatus();
         continue;
       }

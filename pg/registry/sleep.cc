@@ -160,6 +160,7 @@ absl::Status Resume(Call& call, GroupTable& table, CommunicatorFactory& factory,
   // Without splits, all are still asleep after a failure here, and Resume can be tried again.
   COHORT_RETURN_IF_ERROR(factory.Make(
       call, rendezvous, {released, HasHostBackend(call), Splits(all, table.parents())}));
+  std::erase_if(suspended, [](const auto& one) { return !one->live(); });  // Idle ones may yield.
   COHORT_RETURN_IF_ERROR(
       OnEach(call, releaser, rendezvous, suspended, "resuming", &Communicator::Resume));
   for (const auto& one : list) one->set_sleep(Sleep::kAwake);

@@ -152,6 +152,19 @@ TEST_F(OnNccl, ASendThatNobodyReceivedDoesNotReachTheNextLayout) {
   }
 }
 
+TEST_F(Simulated, IdleCommunicatorsThatAreAsleepYieldToAResumeThatLacksMemory) {
+  START(4, {.keep_idle = 8});
+  ASSERT_OK(registry_->Initialize(TwoByTwo()));
+  EXPECT_CLEAN(registry_->Recycle());
+  ASSERT_OK(registry_->Initialize({.tp = 4}));
+  ASSERT_GT(Idle(registry_->Inventory()), 0);
+  ASSERT_OK(registry_->Suspend(Registry::kReleaseCommunicators));
+  sim::SetFaults("call=ncclCommInitRankConfig,nth=1,action=error:1");
+  EXPECT_OK(registry_->Resume());
+  EXPECT_EQ(Idle(registry_->Inventory()), 0);
+  EXPECT_TRUE(AllSum());
+}
+
 TEST_F(Simulated, NobodyTakesAnIdleCommunicatorThatOneMemberHasAborted) {
   START(4, {.keep_idle = 8});
   for (const bool by_layout : {true, false}) {
