@@ -2,6 +2,7 @@
 #include <atomic>
 #include <future>
 #include <random>
+#include <thread>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -269,6 +270,21 @@ TEST_F(Simulated, ALateBufferCountsAsReleasedOnlyIfItsCommunicatorWasFreed) {
     Meet();
   }
 }
+
+TEST_F(Simulated, AWindowThatNcclFinishesAfterAnAbortIsReleased) {
+  START(3, {.nonblocking = true});
+  ASSERT_OK_AND_ASSIGN(const Group group, registry_->NewGroup({0, 1, 2}));
+  ASSERT_OK_AND_ASSIGN(const SymmetricBuffer buffer, registry_->AllocateSymmetric(group, 4096));
+  Meet();
+  sim::SetFaults("call=cuMulticastBindMem,action=delay:500");
+  const std::jthread aborter([&] {
+    EXPECT_TRUE(Eventually([] { return sim::FaultsFired() > 0; }));
+    Meet();
+    const Report report = registry_->Abort();
+    EXPECT_TRUE(report.clean()) << report.ToString();
+  });
+  registry_->RegisterWindow({group}, buffer.view()->local, 4096).IgnoreError();
+}  // The fixture sees that the window's hold on the memory has gone.
 
 TEST_F(Simulated, WhatAStagingPoolCouldNotFreeIsFreedByTheNextTeardown) {
   START(1);

@@ -621,6 +621,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     lock.unlock();
     if (background && self->state == ncclInProgress) background->AbortIfRunning();
     self->Abort();
+    if (background) background->Join();
     StartGroup();
     QueueReclaim(*self);
   }

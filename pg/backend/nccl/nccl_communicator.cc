@@ -344,6 +344,7 @@ absl::Status NcclCommunicator::Abort(const Signal& may_free) {
     }
     raise_flag();
   }
+  stopped_.Notify();
   may_free.WaitPast(0);
   const MutexLock lock(call_mutex_);
   if (grouped) {

@@ -125,6 +125,7 @@ class NcclCommunicator : public Communicator, public nvls::SlotHolder {
   std::atomic<bool> asleep_ = false;
   std::atomic<uint64_t> sleeping_bytes_ = 0;
   bool finalized_ ABSL_GUARDED_BY(call_mutex_) = false;
+  Signal stopped_;  // By Abort, which has then ended any nonblocking call that was cut short.
   gpu::GraphCounter graphs_;
   std::optional<nvls::Rehearsal> rehearsal_ ABSL_GUARDED_BY(call_mutex_);
 

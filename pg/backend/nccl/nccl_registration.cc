@@ -67,6 +67,10 @@ class NcclCommunicator::NcclRegistration : public Registration {
 
   // NCCL may register without giving a handle, where it would gain nothing.
   absl::Status Release(bool forced) override {
+    // NCCL's thread may yet make a window that was given up on, and write its handle here.
+    if (forced && window_ && owner_->settings_.nonblocking && owner_->failed() && !owner_->live()) {
+      owner_->stopped_.WaitPast(0);
+    }
     // An abort skips the drain, and unmapping memory under a kernel would fault the whole context.
     if (const auto gpu = forced ? owner_->weak_gpu_.lock() : nullptr) gpu->Quiesce().IgnoreError();
     const gpu::Nccl& nccl = owner_->nccl();
