@@ -52,8 +52,8 @@ absl::StatusOr<bool> GraphCounter::Count(const Device& device, CUstream stream) 
                                    CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
   ++**token.release();
   const absl::Status retained =
-      COHORT_CU(driver, cuGraphRetainUserObject, graph, object, 1, /*flags=*/0);
-  driver.cuUserObjectRelease(object, 1);
+      COHORT_CU(driver, cuGraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+  if (!retained.ok()) driver.cuUserObjectRelease(object, 1);
   COHORT_RETURN_IF_ERROR(retained);
   ever_ = true;
   last_capture_ = capture;
