@@ -102,9 +102,10 @@ std::shared_future<Report> Releaser::FreeInBackground(Call& call,
     promise->set_value(std::move(teardown->report()));
     return absl::OkStatus();
   };
-  const std::shared_ptr<Work> work =
-      call.executor().Start("tearing down in the background", finish,
-                            teardown->empty() ? WorkerPool::kOnThisThread : WorkerPool::kAtOnce);
+  // Not on the device: this thread gives the report in time, so it must make no call that can hang.
+  const std::shared_ptr<Work> work = call.executor().pool.Start(
+      "tearing down in the background", finish,
+      teardown->empty() ? WorkerPool::kOnThisThread : WorkerPool::kAtOnce);
   if (work->Withdraw()) finish().IgnoreError();  // No thread was to be had.
   background_.push_back(work);
   return report;
