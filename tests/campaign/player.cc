@@ -91,6 +91,10 @@ absl::Status Player::Play(const Step& step, Outcome& outcome) {
     case Step::kAbort: {
       Report report = outcome.Time([&] { return registry.Abort(); });
       report.forced = absl::OkStatus();
+      if ((step.dropped >> rig_.rank & 1) != 0 &&
+          report.error.message().starts_with("releasing callback")) {
+        report.error = absl::OkStatus();
+      }
       return TroubleIn(report);
     }
     default:

@@ -186,7 +186,9 @@ class Author {
       case 0:
         Add(Step::kShrink, survivors, "tp-dp-cp");
         Add(Step::kCollective, survivors, "tp-dp-cp");
-        return AddAbort();
+        AddAbort();
+        scenario_.steps.back().dropped = all_ & ~survivors;
+        return;
       case 1:
         AddAbort();
         AddLayout(Step::kInitialize, survivors);

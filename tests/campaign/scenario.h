@@ -45,6 +45,8 @@ struct Step {
   std::string group = {};
   int variant = 0;
   LayoutConfig layout = {};
+  // Of an Abort: ranks whose peers have shrunk without them, so their callbacks' calls may fail.
+  Mask dropped = 0;
 };
 
 struct Scenario {
