@@ -46,6 +46,12 @@ absl::StatusOr<float> Rehearsal::Estimate(Collective collective) const {
   return Simulate(collective);
 }
 
+absl::Status Rehearsal::CheckUnchanged(float first, const absl::StatusOr<float>& second) {
+  if (!second.ok() || *second == first) return second.status();
+  found_hidden_failure_ = true;
+  return absl::InternalError("NCCL gave up NVLS on this rank without a word to its peers");
+}
+
 absl::Status Rehearsal::RehearseSizeClass(Collective::Kind kind, int size_class) {
   for (const int power : {size_class - 1, size_class}) {
     // NVLS can do a sum of floats wherever it can do anything.
@@ -54,11 +60,7 @@ absl::Status Rehearsal::RehearseSizeClass(Collective::Kind kind, int size_class)
                             .type = ncclFloat32,
                             .op = ncclSum};
     COHORT_ASSIGN_OR_RETURN(const float first, Estimate(sum));
-    if (!settings_.guards_late_bind) continue;
-    COHORT_ASSIGN_OR_RETURN(const float second, Estimate(sum));
-    if (first == second) continue;
-    found_hidden_failure_ = true;
-    return absl::InternalError("NCCL gave up NVLS on this rank without a word to its peers");
+    if (settings_.guards_late_bind) COHORT_RETURN_IF_ERROR(CheckUnchanged(first, Estimate(sum)));
   }
   rehearsed_[kind] |= uint64_t{1} << size_class;
   return absl::OkStatus();
@@ -148,15 +150,19 @@ absl::Status Rehearsal::Before(const Collective& collective, bool capturing) {
 
   const gpu::ScopedRelaxedCapture relaxed(*device_);
   // The first rehearsal is one that does no harm if the caller's own group launches it.
-  COHORT_ASSIGN_OR_RETURN(const float time, Simulate({.kind = Collective::kAllReduce,
-                                                      .in = word_,
-                                                      .out = word_,
-                                                      .count = 1,
-                                                      .type = ncclUint32,
-                                                      .op = ncclMax,
-                                                      .stream = collective.stream}));
+  const Collective smallest = {.kind = Collective::kAllReduce,
+                               .in = word_,
+                               .out = word_,
+                               .count = 1,
+                               .type = ncclUint32,
+                               .op = ncclMax,
+                               .stream = collective.stream};
+  COHORT_ASSIGN_OR_RETURN(const float time, Simulate(smallest));
   if (time < 0) return absl::OkStatus();
-  if (new_size) COHORT_RETURN_IF_ERROR(RehearseSizeClass(collective.kind, SizeClassOf(collective)));
+  if (new_size) {
+    COHORT_RETURN_IF_ERROR(CheckUnchanged(time, Simulate(smallest)));
+    COHORT_RETURN_IF_ERROR(RehearseSizeClass(collective.kind, SizeClassOf(collective)));
+  }
   if (!may_bind) return absl::OkStatus();
   COHORT_ASSIGN_OR_RETURN(const bool tuned, IsTunedToNvls(collective));
   if (!tuned) return absl::OkStatus();

@@ -100,6 +100,8 @@ class Rehearsal {
   absl::StatusOr<float> Simulate(const Collective& collective) const;
   // The same for memory that is neither registered nor touched.
   absl::StatusOr<float> Estimate(Collective collective) const;
+  // Of two estimates for one collective. They differ if the first has hidden a failed bind.
+  absl::Status CheckUnchanged(float first, const absl::StatusOr<float>& second);
   absl::Status RehearseSizeClass(Collective::Kind kind, int size_class);
   absl::StatusOr<bool> IsTunedToNvls(const Collective& collective);
   Registered* Holding(const void* buffer, size_t bytes);

@@ -186,6 +186,12 @@ mpi_binary(
             "OneRanksHidden*",
             {"NCCL_RUNTIME_CONNECT": "0"},
         ),
+        (
+            "barrier_bind",
+            "sim",
+            "ABarrierWhose*",
+            {"NCCL_ALGO": "NVLS"},
+        ),
         ("window_abort_2.28.9", "sim", "AWindowsKernel*", {}),
         (
             "window_abort_2.29.7",

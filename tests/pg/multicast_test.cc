@@ -505,6 +505,15 @@ TEST_F(Alone, TheNetworkPluginOutlastsEveryRegistry) {
 }
 
 // Two nodes of four ranks, which one NVLink fabric joins.
+TEST_F(Alone, ABarrierWhoseLateBindFailsIsAnError) {
+  START(4);
+  const Group group = All();
+  LeaveSlots(0);
+  EXPECT_TRUE(Fails(group.Barrier(stream()), {"could not bind"}));
+  Meet();
+  EXPECT_GT(Stranded(registry_->Destroy()), 0);
+}
+
 TEST_F(Alone, ARackIsOneDomainWhoseGroupsCanBeMadeInAnyOrder) {
   START(8, {.nvls = {.reserve = 128, .refuse_when_short = true, .probe = false}});
   if (Rank() % 4 == 0) {

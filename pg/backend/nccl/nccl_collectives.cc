@@ -19,6 +19,13 @@ ncclRedOp_t NcclOpOf(ReduceOp op) {
 
 nvls::Collective CollectiveOf(const Operation& o) {
   using nvls::Collective;
+  if (o.kind == Operation::kBarrier) {
+    return {.kind = Collective::kAllReduce,
+            .count = 1,
+            .type = ncclUint32,
+            .op = ncclMax,
+            .stream = o.stream};
+  }
   return {.kind = o.kind == Operation::kAllReduce       ? Collective::kAllReduce
                   : o.kind == Operation::kAllGather     ? Collective::kAllGather
                   : o.kind == Operation::kReduceScatter ? Collective::kReduceScatter
