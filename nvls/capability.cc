@@ -159,6 +159,7 @@ Probe ProbeSlots(const std::shared_ptr<const gpu::Device>& device, int wanted) {
   // The code tells the caller that something stays bound, which matters more than a short count.
   if (const absl::Status released = held.Release(); !released.ok()) {
     probe.error = absl::DataLossError(released.message());
+    probe.lost = std::min(held.failed_releases(), std::max(probe.slots, 1));
   }
   if (!probe.error.ok() && probe.failure == BindFailure::kNone) {
     probe.failure = BindFailure::kUnknown;

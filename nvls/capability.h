@@ -36,6 +36,7 @@ struct Probe {
   int slots = 0;                             // How many could be bound at once.
   BindFailure failure = BindFailure::kNone;  // What stopped it short of the number wanted.
   absl::Status error;                        // The call behind `failure`.
+  int lost = 0;  // How many may have stayed bound, if that is a DataLoss.
 };
 
 // Binds up to `wanted` small multicast objects at once and gives them all back, on every path. It

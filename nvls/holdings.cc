@@ -128,7 +128,11 @@ absl::Status Holdings::Release() {
   const gpu::ScopedContext current(*device_);
   const gpu::ScopedRelaxedCapture relaxed(*device_);
   absl::Status status;
-  for (; !undo_.empty(); undo_.pop_back()) status.Update(undo_.back()());
+  for (; !undo_.empty(); undo_.pop_back()) {
+    const absl::Status undone = undo_.back()();
+    failed_releases_ += undone.ok() ? 0 : 1;
+    status.Update(undone);
+  }
   return status;
 }
 

@@ -56,6 +56,7 @@ class Holdings {
 
   // Undoes everything, the latest first. Carries on past errors and returns the first.
   absl::Status Release();
+  int failed_releases() const { return failed_releases_; }
 
  private:
   const gpu::Driver& driver() const { return device_->driver(); }
@@ -65,6 +66,7 @@ class Holdings {
 
   const std::shared_ptr<const gpu::Device> device_;
   std::vector<std::function<absl::Status()>> undo_;
+  int failed_releases_ = 0;
 };
 
 }  // namespace cohort::nvls

@@ -106,7 +106,7 @@ absl::Status MulticastBudget::Probe(Call& call, const nvls::Pool& pool, Ballot& 
       backend->ProbeSlots(wanted, *probe);
       if (absl::IsDataLoss(probe->error)) {
         report({"multicast-slot", "probe", std::string(probe->error.message()), Report::kStranded,
-                nullptr, nullptr, SlotLease{1, 1}});
+                nullptr, nullptr, SlotLease{probe->lost, 1}});
       }
       if (probe->failure != BindFailure::kFabricNotReady || tries == kBindTries) break;
       absl::SleepFor(timing::kBindPause);

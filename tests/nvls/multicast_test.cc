@@ -513,6 +513,14 @@ TEST_F(SimulatedProbe, StrandsNothingWhereverItFails) {
   EXPECT_EQ(ProbeSlots(device_, 2).failure, BindFailure::kFabricNotReady);
 }
 
+TEST_F(SimulatedProbe, CountsEachSlotThatItMayNotHaveGivenBack) {
+  if (Rank() != 0) return;
+  sim::SetFaults("call=cuMulticastUnbind,action=error:3");
+  const Probe probe = ProbeSlots(device_, 3);
+  EXPECT_TRUE(absl::IsDataLoss(probe.error));
+  EXPECT_EQ(probe.lost, 3);
+}
+
 TEST_F(SimulatedProbe, OutOfMemoryIsBelievedWhenMemoryIsShort) {
   if (Rank() != 0) return;
   const absl::Status error = driver().Error(CUDA_ERROR_OUT_OF_MEMORY, "cuMulticastBindMem");
