@@ -155,6 +155,12 @@ absl::Status Call::interruption() const {
   return kind_ == kAbort ? absl::OkStatus() : gate_.turn_->interruption();
 }
 
+Instant Call::BeginAbort() {
+  const Instant until = abort_deadline();
+  latest_abort_ = std::min(latest_abort_, std::max(until, deadline_.abort()));
+  return until;
+}
+
 void Call::WatchCutShort(Communicator& communicator) {
   communicator.set_cut_short_by(gate_.mailbox_->WatchCutShort(communicator.spec().id));
 }

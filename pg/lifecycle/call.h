@@ -3,6 +3,7 @@
 #include <sys/types.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -66,7 +67,10 @@ class Call {
   // The deadline may be older.
   Instant began() const { return began_; }
   // When an abort that begins now must be given up on.
-  Instant abort_deadline() const { return deadline_.AbortFrom(Now()); }
+  Instant abort_deadline() const { return std::min(deadline_.AbortFrom(Now()), latest_abort_); }
+  // The same for one that does begin, or a free that may use up its time. Only a call's first is
+  // granted time beyond the deadline's.
+  Instant BeginAbort();
   // Not OK once the call should wind up, as when an Abort waits for it.
   absl::Status interruption() const;
   // Interrupts the call once `check` gives an error. Null ends that.
@@ -161,6 +165,7 @@ class Call {
   std::optional<FlightRecorder::Span> span_;
   std::optional<Attendance> attendance_;
   std::optional<RendezvousKey> recorded_;
+  Instant latest_abort_ = Instant::Never();
   Instant next_step_ = Instant::LongAgo();
   Task stop_if_;
   Works works_;

@@ -8,9 +8,7 @@
 namespace cohort::internal {
 namespace {
 
-Instant FreeingDeadline(const Call& call) {
-  return std::max(call.deadline().work(), call.abort_deadline());
-}
+Instant FreeingDeadline(Call& call) { return std::max(call.deadline().work(), call.BeginAbort()); }
 
 // What is stranded is in the ledger still, and reaches a report from there.
 void AddReleased(const Report& from, Report& to) {

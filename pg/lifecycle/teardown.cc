@@ -291,7 +291,7 @@ void Teardown::StartAbort(Call& call, Item& item, const std::shared_ptr<Signal>&
 void Teardown::GoByForce(Call& call, const Options& options, const RendezvousList& where,
                          const absl::Status& cause, bool free_later) {
   report_.forced = cause;
-  const Instant until = call.abort_deadline();
+  const Instant until = call.BeginAbort();
   const auto share_of_time = [&](int parts) {
     return Now() + std::min((until - Now()) / parts, timing::kLongestCallbackInAbort);
   };

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "absl/time/clock.h"
 #include "tests/pg/parts.h"
 
 namespace {
@@ -117,6 +118,20 @@ TEST_F(TeardownTest, AFailedFinalizeTurnsItIntoAnAbortThatTakesWhatWasSpared) {
               ElementsAre("newer", "older", "finalize", "free", "memory", "spared", "handle"));
   EXPECT_TRUE(absl::IsInternal(report.forced));
   EXPECT_TRUE(report.clean());
+}
+
+TEST_F(TeardownTest, OnlyACallsFirstAbortGetsTimeBeyondItsDeadline) {
+  const Deadline passed(Now() - absl::Minutes(1), absl::Seconds(1));
+  const auto call = parts_.gate.Begin("a test", passed, Call::kAbort).value();
+  AddOneOfEach();
+  const Instant began = Now();
+  const Report first = parts_.releaser.Run(
+      *call, {.claimed = parts_.ledger->ClaimAll(), .forced = absl::AbortedError("a test")});
+  const Instant granted = call->abort_deadline();
+  EXPECT_EQ(first.Count("thing", Report::kAborted), 4);
+  EXPECT_GE(granted - began, timing::kShortestAbort);
+  absl::SleepFor(absl::Milliseconds(1));
+  EXPECT_EQ(call->BeginAbort(), granted);
 }
 
 TEST_F(TeardownTest, ThePolicyDecidesWhatAFailedReleaseLeaves) {
