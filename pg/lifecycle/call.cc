@@ -220,7 +220,8 @@ absl::StatusOr<std::vector<Ballot>> Call::VoteIn(const RendezvousList& where,
   attendance_->StartVote(Now(), where, std::move(ballots), mine, absl::Now(), patience);
   auto results = Drive("vote", std::bind_front(&Attendance::StepVote, &*attendance_));
   if (results.ok()) return results;
-  absl::Status failure = PointingAtMates(results.status(), gate_.process_ranks_);
+  absl::Status failure =
+      PointingAtMates(results.status(), Without(gate_.process_ranks_, Members::Range(rank(), 1)));
   if (span_) span_->SetOutcome(failure);
   return failure;
 }
