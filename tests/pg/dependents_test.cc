@@ -385,11 +385,11 @@ class Slots : public RegistryTest {
     return slots;
   }
 
-  int Predict(LayoutConfig config) const {
+  int Predict(LayoutConfig config, bool warm = false) const {
     config.world = 8;
     int slots = 0;
-    for (const auto& use :
-         UseOfDomain(*internal::Layout::Create(config), Sharing::kLanes, Members::Range(0, 8))) {
+    for (const auto& use : UseOfDomain(*internal::Layout::Create(config), Sharing::kLanes,
+                                       Members::Range(0, 8), warm)) {
       slots += nvls::CommunicatorSlots(NcclVersion(), use.local_members);
     }
     return slots;
@@ -417,6 +417,22 @@ TEST_F(Slots, ThePredictionIsThePeakAndFitsExactly) {
     EXPECT_CLEAN(registry_->Destroy());
     Meet();
     EXPECT_EQ(sim::PeakSlots(), predicted);
+  }
+}
+
+TEST_F(Slots, ThePredictionHoldsForWarmCycles) {
+  START(8);
+  for (const LayoutConfig& layout :
+       {LayoutConfig{.tp = 8}, {.tp = 2, .pp = 4}, {.tp = 4, .ep = 2}}) {
+    const int predicted = Predict(layout, /*warm=*/true);
+    Options options = With({.slots = predicted, .refuse_when_short = true, .probe = false});
+    options.warm = true;
+    Restart(options);
+    for (int cycle = 0; cycle < 2; ++cycle) {
+      ASSERT_OK(registry_->Initialize(layout));
+      EXPECT_EQ(BindAll(), predicted);
+      EXPECT_CLEAN(registry_->Destroy());
+    }
   }
 }
 
