@@ -26,6 +26,9 @@ jobs:
             command: .ci/run
           - name: thread sanitizer
             command: ./run test --config=tsan
+          # .ci/run has time for 50 seeds, and a race may show in one of thousands.
+          - name: fault campaign
+            command: ./run campaign 5000 --jobs=12
           # Also part of .ci/run. On its own it answers sooner, and keeps its reports.
           - name: leak check
             command: ./run leak-check --reports=leak-reports
