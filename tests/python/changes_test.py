@@ -10,7 +10,7 @@ from datetime import timedelta
 import cohort.torch
 import pytest
 import torch.distributed as dist
-from forked import Number, meet, run, start, store, use
+from forked import FORK, Number, meet, run, start, store, use
 from torch.distributed import distributed_c10d as c10d
 
 import cohort
@@ -34,14 +34,26 @@ def total(group, value, device):
     return number.read()
 
 
+def serve(ports):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    ports.put(server.port)
+    signal.pause()
+
+
 @pytest.fixture(params=["folder", "tcp"])
 def open_store(request, tmp_path):
     """A function that gives a rank its way into a store that outlives all ranks."""
     if request.param == "folder":
         yield lambda: f"file://{tmp_path}/store"
-    else:
-        server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        yield lambda: cohort.TorchStore(dist.TCPStore("127.0.0.1", server.port))
+        return
+    # Not in this process, where its thread may hold the resolver's lock as a rank is forked.
+    ports = FORK.Queue()
+    server = FORK.Process(target=serve, args=[ports], daemon=True)
+    server.start()
+    port = ports.get(timeout=60)
+    yield lambda: cohort.TorchStore(dist.TCPStore("127.0.0.1", port))
+    server.kill()
+    server.join()
 
 
 def test_a_spare_takes_the_place_of_a_killed_rank(open_store, tmp_path, caplog):
