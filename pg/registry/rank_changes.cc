@@ -6,6 +6,7 @@
 #include "absl/strings/strip.h"
 #include "base/wire.h"
 #include "pg/coordination/errors.h"
+#include "pg/lifecycle/drain.h"
 #include "pg/registry/layout_wire.h"
 #include "topology/members_math.h"
 
@@ -47,17 +48,14 @@ std::optional<LayoutConfig> AgreedLayout(const Ballot& plans) {
   return chosen ? std::optional(DecodeLayout(*chosen)) : std::nullopt;
 }
 
-// After trouble, members may have stopped at different calls. One that a peer never joins may still
-// have ended here, as a broadcast's root or a small send does, and would pair up with the wrong
-// one. So a communicator is kept only if all members have made as many, and none may have made more
-// unseen. They must also hold the same farewell for it.
+// After trouble, members may have stopped at different calls, which PledgeInStep cannot see on a
+// raw handle. They must also hold the same farewell for it.
 std::optional<uint64_t> TokenIfSound(const Ledger& ledger, const SharedCommunicator& shared,
                                      bool troubled) {
   const std::shared_ptr<Communicator> communicator = shared.communicator();
   if (shared.failed() || communicator->cut_short_by() >= 0) return std::nullopt;
   if (troubled && communicator->exposed()) return std::nullopt;
   Writer facts;
-  facts.Int(troubled ? communicator->history()->collectives() : 0);
   for (const auto& scope : Only<Scope>(ledger.UsersOf(shared))) {
     facts.Int(static_cast<int64_t>(scope->farewell->id()));
   }
@@ -78,8 +76,7 @@ Assembly::Wish RankChanges::WishOf(const Call& call, const Request& request, boo
                          .leaving = request.role == kLeave,
                          .places = *PlacesFor(request.layout),
                          .sees_strangers = admissions_.SeesStrangers()};
-  const Members gone = Without(table_.active(), roster_.present());
-  const Members members = Without(table_.active(), gone);
+  const Members members = Among(table_.active(), roster_.present());
   if (request.role == kAdmit && !members.empty() && members[0] == call.rank()) {
     wish.joiners = admissions_.Applicants(call);
   }
@@ -129,7 +126,7 @@ absl::Status RankChanges::Retire(Call& call, const Assembly::Outcome& met, Repor
     }
     ballot.Pledge(SoundKey(*shared), *token, members);
     ballot.Pledge("all", *token, members);
-    if (met.troubled) ballot.Add(SoundKey(*shared), shared->communicator()->history()->NetSends());
+    if (met.troubled) PledgeInStep(*shared->communicator(), SoundKey(*shared), ballot);
   }
   const std::shared_ptr<Scope> scope = table_.layout();
   if (scope) ballot.Pledge("all", scope->farewell->id(), scope->farewell->members());
