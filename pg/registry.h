@@ -194,6 +194,8 @@ class Registry {
                                             const Site& site = std::source_location::current());
   // ncclCommRegister on each group's communicator. The memory stays the caller's. Local, but all
   // members of a collective must pass buffers that they have registered, and so far used, alike.
+  // Where NVLS may run and registering could hang or leak, as under contain_faults, it succeeds
+  // without registering, and the attachment's report line says why.
   absl::StatusOr<Attachment> RegisterBuffer(absl::Span<const Group> groups, void* buffer,
                                             size_t bytes,
                                             const Site& site = std::source_location::current());

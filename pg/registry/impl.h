@@ -112,8 +112,9 @@ class Registry::Impl : public std::enable_shared_from_this<Impl> {
   // startup.cc
   absl::Status Start(const Deadline& deadline, const absl::Status& bad_options);
   absl::Status Join(const Deadline& deadline);
-  absl::Status JoinFabric(Call& call, const internal::RendezvousPtr& rendezvous,
-                          const std::string& fabric, const Members& ranks);
+  absl::Status PrepareSpare(const Deadline& deadline);
+  absl::Status MakeAndDestroy(Call& call, const internal::RendezvousPtr& rendezvous,
+                              const std::string& name, uint64_t id, const Members& ranks);
 
   // changes.cc
   absl::StatusOr<Change> ChangeRanks(std::string_view name,

@@ -196,6 +196,7 @@ absl::StatusOr<std::unique_ptr<Registry>> Registry::Create(std::unique_ptr<Boots
   absl::Status status =
       transport->joins() ? impl.Join(deadline) : impl.Start(deadline, bad_options);
   if (status.ok()) status = impl.faults_.Start({registry->impl_, &impl.faults_});
+  if (status.ok() && !transport->joins()) status = impl.PrepareSpare(deadline);
   impl.faults_.TellOfCall("Create", "", status, began);
   if (!status.ok()) {
     const ScopedDeadline rest(deadline.vote() - internal::Now());
@@ -277,7 +278,10 @@ absl::Status Registry::Impl::Start(const Deadline& deadline, const absl::Status&
   if (options_.nvls.domain.empty()) budget_.Open(place->node, joined->front(), info_.nvls.ok());
   const bool spans_nodes = !internal::AllAmong(joined->front(), place->node);
   if (spans_nodes) admissions_.NoteFabric();
-  return JoinFabric(*call, rendezvous, fabric, spans_nodes ? joined->front() : Members());
+  // NCCL switches a process to fabric handles at its first communicator that spans the fabric's
+  // nodes. Ranks of which only some have switched cannot make one together, so all switch now.
+  return MakeAndDestroy(*call, rendezvous, "fabric", internal::StableHash(rendezvous->id(), fabric),
+                        spans_nodes ? joined->front() : Members());
 }
 
 absl::Status Registry::Impl::Join(const Deadline& deadline) {
@@ -305,19 +309,26 @@ absl::Status Registry::Impl::Join(const Deadline& deadline) {
                             "; see that the job runs and calls Admit, or raise the deadline");
 }
 
-// NCCL switches a process to fabric handles at its first communicator that spans the fabric's
-// nodes. Ranks of which only some have switched cannot make one together, so all switch now, by a
-// communicator that is destroyed at once. `ranks` is empty where the fabric holds just this node.
-absl::Status Registry::Impl::JoinFabric(Call& call, const internal::RendezvousPtr& rendezvous,
-                                        const std::string& fabric, const Members& ranks) {
+// NCCL loads its kernels with a process's first communicator. That takes half a second, for which
+// the whole job would wait in a recovery.
+absl::Status Registry::Impl::PrepareSpare(const Deadline& deadline) {
+  if (info_.backend != Backend::kNccl || table_.active().Contains(info_.rank)) {
+    return absl::OkStatus();
+  }
+  COHORT_ASSIGN_OR_RETURN(const auto call, gate_.Begin("Create", deadline, Call::kChange));
+  const Members alone = Members::Range(info_.rank, 1);
+  const internal::RendezvousPtr rendezvous = call->Meet(alone);
+  return MakeAndDestroy(*call, rendezvous, "spare", rendezvous->id(), alone);
+}
+
+// For what NCCL does to the process on the way. A rank with empty `ranks` only votes.
+absl::Status Registry::Impl::MakeAndDestroy(Call& call, const internal::RendezvousPtr& rendezvous,
+                                            const std::string& name, uint64_t id,
+                                            const Members& ranks) {
   internal::SharedList list;
   if (!ranks.empty()) {
-    list.push_back(table_.AddShared({.name = "fabric",
-                                     .site = "",
-                                     .members = ranks,
-                                     .backend = Backend::kNccl,
-                                     .id = internal::StableHash(rendezvous->id(), fabric)},
-                                    ""));
+    list.push_back(table_.AddShared(
+        {.name = name, .site = "", .members = ranks, .backend = Backend::kNccl, .id = id}, ""));
   }
   const absl::Status made = factory_.Make(call, rendezvous, {list});
   Order order = {.claimed = ledger_->Claim(AsResources(list)), .forced = made};

@@ -127,6 +127,8 @@ TEST_F(Losses, ASpareTakesThePlaceAndOnlyTheLostRanksCommunicatorsAreMadeAgain) 
     layout.embedding_ranks = [](const Ranks& pipeline) { return Ranks{pipeline.back()}; };
     int bereaved = 0;
     std::optional<Creations> creations;
+    EXPECT_EQ(registry->Trace().find(R"(making \"spare\")") != std::string::npos, rank == 4);
+    ExpectNoCommunicator();
     if (rank == 4) {
       EXPECT_TRUE(Fails(registry->Initialize(layout), {"no place", "StandBy"}));
       EXPECT_TRUE(Fails(registry->Default(), {"no place"}));
@@ -160,6 +162,26 @@ TEST_F(Losses, ASpareTakesThePlaceAndOnlyTheLostRanksCommunicatorsAreMadeAgain) 
     ExpectCleanEnd(*registry);
   });
   ExpectEmptyPool();
+}
+
+TEST_F(Losses, ASpareThatCannotMakeACommunicatorIsNotCountedOn) {
+  if (!simulated()) GTEST_SKIP() << "it injects a fault";
+  RunRanks(5, {1}, [&](int rank) {
+    if (rank == 3) {
+      sim::SetFaults("call=ncclCommInitRankConfig,action=error:1");
+      const Options options = {.device = TakeGpu(rank), .spares = 2};
+      EXPECT_TRUE(Fails(Registry::Create(StoreBootstrap(store_, rank, 5), options), {"spare"}));
+      return ExpectNoCommunicator();
+    }
+    const auto registry = Create(rank, 5, {.spares = 2});
+    if (rank < 3) {
+      ASSERT_OK(registry->Initialize({}));
+      KillAfterAStep(*registry, 1);
+    }
+    ASSERT_OK_AND_ASSIGN(const auto change, rank < 3 ? registry->Recover() : registry->StandBy());
+    EXPECT_EQ(change.places, Ranks({0, 4, 2}));
+    ExpectCleanEnd(*registry);
+  });
 }
 
 TEST_F(Losses, RanksThatWaitInAnyGroupAreLetGo) {
