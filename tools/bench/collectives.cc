@@ -79,6 +79,10 @@ absl::StatusOr<std::vector<Pair>> TimeQueueing(const Rig& rig, const std::shared
   return pairs;
 }
 
+constexpr char kOnRatios[] =
+    "Each ratio is the median over pairs in alternating order, with its 95% interval. A longer "
+    "--budget narrows that.";
+
 // The ratio within a pair cancels whatever drifts.
 void Compare(Section& section, const std::string& label, const std::string& what,
              const std::string& unit, const std::vector<Pair>& pairs, Comparison::Bound bound) {
@@ -134,11 +138,9 @@ Section MeasureCollectives(const Rig& rig) {
   Section section = {
       "collectives",
       "An all-reduce over all ranks, through a Group and by raw NCCL on the same communicator",
-      {"Watched is the default; unwatched has Options::watch_streams off. Each ratio is the median "
-       "over pairs in alternating order, with its 95% interval. A longer --budget narrows that.",
+      {"Watched is the default; unwatched has Options::watch_streams off.", kOnRatios,
        "A call after a wait for the GPU finds the processor's caches cold; calls in a row do "
-       "not.",
-       "For a warm child, raw NCCL runs on a communicator that was made on its own."}};
+       "not."}};
   const size_t most = rig.options.max_mib * kMib;
   for (const bool watch : {true, false}) {
     const std::string name = watch ? "watched" : "unwatched";
@@ -159,6 +161,15 @@ Section MeasureCollectives(const Rig& rig) {
       return absl::OkStatus();
     });
   }
+  return section;
+}
+
+Section MeasureChild(const Rig& rig) {
+  Section section = {
+      "child",
+      "An all-reduce over all ranks, on a warm child and by raw NCCL on a communicator of its own",
+      {kOnRatios}};
+  const size_t most = rig.options.max_mib * kMib;
   OnStage(rig, section, "warm child", [&](const std::shared_ptr<Stage>& stage) -> absl::Status {
     const auto start = [&rig, stage, most]() -> absl::Status {
       COHORT_ASSIGN_OR_RETURN(stage->registry, rig.NewRegistry({.warm = true}));

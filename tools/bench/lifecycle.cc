@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <future>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "tools/bench/sections.h"
@@ -30,16 +31,36 @@ struct Entry {
 
 std::vector<std::string> Phases() { return {"", ": create", ": use", ": destroy"}; }
 
+// In the order of Phases.
+absl::StatusOr<Values> TimeCycle(Side& side, absl::FunctionRef<absl::Status()> use_groups) {
+  Stopwatch watch;
+  COHORT_RETURN_IF_ERROR(side.Create());
+  const double create = watch.Lap();
+  COHORT_RETURN_IF_ERROR(use_groups());
+  const double use = watch.Lap();
+  COHORT_RETURN_IF_ERROR(side.Destroy());
+  const double destroy = watch.Lap();
+  return Values{create + use + destroy, create, use, destroy};
+}
+
 Entry Cold(std::string name, const std::shared_ptr<Side>& side) {
-  return {std::move(name), side, Phases(), [side]() -> absl::StatusOr<Values> {
-            Stopwatch watch;
-            COHORT_RETURN_IF_ERROR(side->Create());
-            const double create = watch.Lap();
-            COHORT_RETURN_IF_ERROR(side->Use());
-            const double use = watch.Lap();
-            COHORT_RETURN_IF_ERROR(side->Destroy());
-            const double destroy = watch.Lap();
-            return Values{create + use + destroy, create, use, destroy};
+  return {std::move(name), side, Phases(),
+          [side] { return TimeCycle(*side, [&] { return side->Use(); }); }};
+}
+
+Entry Warm(const Rig& rig) {
+  const auto side = std::make_shared<CohortSide>(rig, Options{.warm = true});
+  std::vector<std::string> figures = Phases();
+  for (const std::string& phase : Phases()) figures.push_back(", lanes at once" + phase);
+  return {"warm", side, figures, [side]() -> absl::StatusOr<Values> {
+            Values times;
+            for (const bool own_streams : {false, true}) {
+              MPI_Barrier(MPI_COMM_WORLD);
+              COHORT_ASSIGN_OR_RETURN(const Values cycle,
+                                      TimeCycle(*side, [&] { return side->Use(own_streams); }));
+              times.insert(times.end(), cycle.begin(), cycle.end());
+            }
+            return times;
           }};
 }
 
@@ -170,6 +191,7 @@ Entry Reconfiguring(const Rig& rig) {
 
 Entry NewEntry(const Rig& rig, const std::string& name) {
   if (name == "background") return Background(rig);
+  if (name == "warm") return Warm(rig);
   if (name == "kept") return Kept(rig);
   if (name == "sleep") return Sleeping(rig);
   if (name == "reconfigure") return Reconfiguring(rig);
@@ -180,8 +202,7 @@ Entry NewEntry(const Rig& rig, const std::string& name) {
   if (name == "pytorch-async") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kAsync));
   if (name == "pytorch-split") return Cold(name, NewPyTorchSide(rig, PyTorchWay::kSplit));
   const Sharing sharing = name == "sharing-all" ? Sharing::kAll : Sharing::kLanes;
-  return Cold(
-      name, std::make_shared<CohortSide>(rig, Options{.sharing = sharing, .warm = name == "warm"}));
+  return Cold(name, std::make_shared<CohortSide>(rig, Options{.sharing = sharing}));
 }
 
 std::function<absl::Status()> MakeAndUse(const std::shared_ptr<Side>& side) {
@@ -259,6 +280,7 @@ class Contest {
     section.Compare("cohort / raw-single", "cohort", "raw-single", kAtMost, {});
     faster("cohort", "pytorch", rig_.on_switch ? 2.9 : 3, rig_.on_switch ? 2.7 : 1.6);
     faster("warm", "pytorch", rig_.on_switch ? 12 : 10, rig_.on_switch ? 5 : 6);
+    faster("warm, lanes at once", "pytorch-async", 0, 0);
     faster("kept: without the use", "pytorch", 200, 200);
     faster("cohort", "pytorch-split", 1, 1);
     faster("sharing-all", "pytorch", 0, 0);
@@ -270,15 +292,19 @@ class Contest {
     }
   }
 
-  // Adds the phases of Cohort's cycle from its own trace, and writes that if asked.
+  // Adds the phases of the three ways to cycle from their traces, and writes the cold one if asked.
   void Trace(Section& section) {
     ForEach(section, [&](Entry& entry) -> absl::Status {
-      if (entry.name != "cohort" || rig_.rank != 0) return absl::OkStatus();
+      const bool cold = entry.name == "cohort";
+      if (rig_.rank != 0 || !(cold || entry.name == "warm" || entry.name == "kept")) {
+        return absl::OkStatus();
+      }
       const std::string trace = static_cast<CohortSide&>(*entry.side).registry().Trace();
       for (auto& [name, samples] : SpansOf(trace)) {
-        section.figures.push_back({"cohort, traced: " + name, "ms", std::move(samples)});
+        section.figures.push_back(
+            {absl::StrCat(entry.name, ", traced: ", name), "ms", std::move(samples)});
       }
-      if (rig_.options.trace.empty()) return absl::OkStatus();
+      if (!cold || rig_.options.trace.empty()) return absl::OkStatus();
       const absl::Status written = WriteReport(rig_.options.trace, trace);
       if (!written.ok()) section.failed.emplace_back("--trace", written);
       return absl::OkStatus();

@@ -188,7 +188,8 @@ int Main(int argc, char** argv) {
                   "Measures Cohort against raw NCCL and PyTorch in one run. Start it under mpirun. "
                   "Targets are shown for the layouts that it picks for 4 and 8 ranks; missing one "
                   "does not change the exit status.");
-  std::vector<std::string> sections = {"planning", "cycles", "footprint", "collectives", "overlap"};
+  std::vector<std::string> sections = {"planning",    "cycles", "footprint",
+                                       "collectives", "child",  "overlap"};
   std::string json;
   BenchOptions options = {.sides = SideNames(), .trace = ""};
   cli.Add("sections", &sections, "what to measure", sections);
@@ -241,7 +242,7 @@ int Main(int argc, char** argv) {
   Publisher publisher(cli, first_rank, json);
   publisher.Describe({{"cohort", std::string(kVersion)}});
   const bool lifecycle = wants("cycles") || wants("footprint");
-  const bool needs_gpu = lifecycle || wants("collectives") || wants("overlap");
+  const bool needs_gpu = lifecycle || wants("collectives") || wants("child") || wants("overlap");
   const absl::StatusOr<Rig> rig = needs_gpu ? Rig::Open(options, *layout, **job, lockstep)
                                             : absl::StatusOr<Rig>(absl::CancelledError());
   if (absl::IsInvalidArgument(rig.status())) return refuse(rig.status());
@@ -254,6 +255,7 @@ int Main(int argc, char** argv) {
                        [&](Section section) { publisher.Publish(std::move(section)); });
     }
     if (wants("collectives")) publisher.Publish(MeasureCollectives(*rig));
+    if (wants("child")) publisher.Publish(MeasureChild(*rig));
     if (wants("overlap")) publisher.Publish(MeasureOverlap(*rig));
   } else if (needs_gpu) {
     publisher.Publish({.name = "gpu",

@@ -32,7 +32,8 @@ class Side:
     def prepare(self, rank: int, size: int, device: int, seconds: float, split: bool) -> str:
         self.rank, self.size, self.split = rank, size, split
         self.timeout = timedelta(seconds=seconds)
-        self.device = self.torch.device("cuda", device)
+        # On the emulated switch, the runtime sees only this rank's GPU.
+        self.device = self.torch.device("cuda", device % self.torch.cuda.device_count())
         self.torch.cuda.set_device(self.device)
         nccl = ".".join(map(str, self.torch.cuda.nccl.version()))
         return f"PyTorch {self.torch.__version__} with NCCL {nccl}"

@@ -23,6 +23,7 @@ void MeasureLifecycle(const Rig& rig, const Lifecycle& wanted,
                       const std::function<void(Section)>& publish);
 
 Section MeasureCollectives(const Rig& rig);
+Section MeasureChild(const Rig& rig);
 Section MeasureOverlap(const Rig& rig);
 
 }  // namespace cohort::tools

@@ -33,7 +33,7 @@ def bench(tmp_path):
 def test_the_whole_table(bench, tmp_path):
     result, sections = bench("sim", 4, f"--trace={tmp_path}/trace.json")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert list(sections) == ["planning", "cycles", "footprint", "collectives", "overlap"]
+    assert list(sections) == ["planning", "cycles", "footprint", "collectives", "child", "overlap"]
     assert "tp 2, pp 2, cp 1, ep 1, etp 1" in result.stdout
     for section in sections.values():
         assert section["title"] in result.stdout
@@ -42,7 +42,7 @@ def test_the_whole_table(bench, tmp_path):
             assert figure["median"] == pytest.approx(statistics.median(figure["samples"]))
 
     figures, ratios = sections["cycles"]["figures"], sections["cycles"]["comparisons"]
-    assert len(ratios) == 16
+    assert len(ratios) == 17
     for name, ratio in ratios.items():
         above, below = (figures[side] for side in name.split(" / "))
         assert len(above["samples"]) == len(below["samples"]) == 2
@@ -53,6 +53,7 @@ def test_the_whole_table(bench, tmp_path):
 
     assert ratios["pytorch-async / reconfigure: kept layout, lanes at once"]["at_least"] == 20
     assert ratios["pytorch / warm"]["at_least"] == 10
+    assert {"warm, lanes at once: use", "warm, traced: Initialize"} <= figures.keys()
     assert ratios["pytorch / kept: without the use"]["at_least"] == 200
     given_back = figures["sleep, by release: memory given back"]
     assert given_back["unit"] == "MiB" and given_back["median"] > 0
@@ -69,14 +70,15 @@ def test_the_whole_table(bench, tmp_path):
     assert split == {"make": 4 * 11, "use": 4 * 11, "destroy": 4 * 11}
     assert sections["footprint"]["figures"]["pytorch-split: descriptors"]["median"] == 11
 
-    assert len(sections["collectives"]["comparisons"]) == 2 * 4 * 3 + 1  # And a warm child.
+    assert len(sections["collectives"]["comparisons"]) == 2 * 4 * 3
+    assert [it["at_least"] for it in sections["child"]["comparisons"].values()] == [0.98]
     for ratio in sections["collectives"]["comparisons"].values():
         assert ratio["interval"][0] <= ratio["value"] <= ratio["interval"][1]
     assert "NCCL_MAX_NCHANNELS is unset" in " ".join(sections["overlap"]["notes"])
     spans = {
         event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     }
-    traced = {name.partition("traced: ")[2] for name in figures if "traced" in name}
+    traced = {name.partition("traced: ")[2] for name in figures if "cohort, traced" in name}
     assert traced and traced <= spans
 
 

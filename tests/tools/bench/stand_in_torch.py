@@ -15,7 +15,8 @@ __version__ = "0.0"
 int32 = "int32"
 cuda = SimpleNamespace(
     is_available=lambda: True,
-    set_device=lambda device: None,
+    device_count=lambda: 1,  # As on the emulated switch.
+    set_device=lambda device: ["cuda:0"].index(device),
     nccl=SimpleNamespace(version=lambda: (1, 2, 3)),
 )
 job = SimpleNamespace()
