@@ -1,6 +1,7 @@
 """Blocking calls that leave Python's signal handlers free to run, or that have a time limit."""
 
 import _thread
+import atexit
 import os
 import threading
 import time
@@ -76,3 +77,23 @@ def interruptibly(function: Callable[[], T], stop: Callable[[BaseException], obj
             call.wait(_GRACE)
         raise
     return call.result()
+
+
+_drops: list[Aside[None]] = []
+
+
+def drop_aside(objects: list[Any]) -> None:
+    """Empties the list. Each object that nothing else holds is freed on a thread of its own."""
+    _drops[:] = [it for it in _drops if not it.wait(0)]
+    while objects:
+        _drops.append(Aside([objects.pop()].clear))
+
+
+def await_drops() -> None:
+    for each in list(_drops):
+        each.wait()
+
+
+# A thread that comes back from a destructor while Python shuts down can crash the process.
+atexit.register(await_drops)
+os.register_at_fork(after_in_child=_drops.clear)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from cohort import _patching
+from cohort import _patching, _waiting
 from cohort.errors import Code, Error
 from cohort.layout import lane_of
 from cohort.options import Options, choice
@@ -191,6 +191,15 @@ class Adapter:
 
     def _destroy(self, *arguments: Any, **keywords: Any) -> Report:
         tracker, self._tracker = self._track(), None
+        # Freeing a Gloo group waits up to 10 ms for each of its connections.
+        slow = [it for it in tracker.groups() if dist.get_backend(it) == "gloo"]
+        report = self._destroy_tracked(tracker, *arguments, **keywords)
+        _waiting.drop_aside(slow)
+        if not self._on_demand:
+            _waiting.await_drops()
+        return report
+
+    def _destroy_tracked(self, tracker: Tracker, /, *arguments: Any, **keywords: Any) -> Report:
         groups = {group: (group.group_desc, dist.get_backend(group)) for group in tracker.groups()}
         try:
             # First, since Megatron frees things that need their groups.
@@ -251,8 +260,8 @@ def enable(
     So do those in `keep_nccl`, by kind, such as "tp", or by Megatron's group_desc.
 
     `on_demand` is for test suites: a group is connected at its first use, not by the
-    initialization, and the destroy leaves NCCL's last step to a thread. With Options.keep_idle, the
-    destroy leaves communicators idle for the next initialization.
+    initialization, and the destroy leaves NCCL's and Gloo's last steps to threads. With
+    Options.keep_idle, the destroy leaves communicators idle for the next initialization.
 
     Call it on all ranks, before initialize_model_parallel. A further call changes the settings from
     the next initialization on, and leaves `on_demand` and `keep_nccl` unless it gives them.

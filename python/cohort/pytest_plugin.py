@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from cohort import _switch
+from cohort import _switch, _waiting
 from cohort.registry import Registry, _verifiers, open_registries, teardown_listeners
 from cohort.report import Item, Report
 from cohort.witness import Witness
@@ -118,6 +118,7 @@ class LeakCheck:
 
 def _settle() -> None:
     """Waits for the teardowns that destroy_model_parallel has left to a thread."""
+    _waiting.await_drops()
     for registry in open_registries:
         for pending in registry._unfinished:
             pending.result()

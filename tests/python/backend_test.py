@@ -9,6 +9,7 @@ import pickle
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -382,6 +383,28 @@ def test_megatron_gets_its_groups_in_their_lanes(world, adapter, cohort_leaks):
     assert len(json.loads(report.to_json())["items"]) == len(report.items)
     assert not stand_in.groups and stand_in.expert_dp_gloo is None
     assert total() == SIZE
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_only_an_adapter_on_demand_leaves_gloo_groups_to_threads(adapter, on_demand):
+    def free_slowly():
+        assert go_on.wait(30)
+        time.sleep(0.2)
+        freed_on.append(threading.get_ident())
+
+    start()
+    cohort.megatron.enable(parallel_state=stand_in, on_demand=on_demand)
+    stand_in.initialize_model_parallel()
+    go_on, freed_on = threading.Event(), []
+    weakref.finalize(stand_in.dp_gloo, free_slowly)
+    weakref.finalize(stand_in.expert_dp_gloo, free_slowly)
+    if not on_demand:
+        go_on.set()
+    stand_in.destroy_model_parallel().check()
+    assert len(freed_on) == (0 if on_demand else 2)
+    go_on.set()
+    dist.destroy_process_group()
+    assert len(set(freed_on) - {threading.get_ident()}) == 2
 
 
 def test_megatrons_cycles_stay_flat(world, adapter, cohort_leaks):

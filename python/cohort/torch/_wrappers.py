@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from cohort import _patching
-from cohort._waiting import Aside
+from cohort._waiting import Aside, await_drops
 from cohort.torch import _backend, _dtensor, _extension, _recorder, _shrink, _world
 from cohort.torch._backend import NAME, owner_of
 from cohort.torch._nccl_api import KEEP_ON_NCCL
@@ -93,6 +93,8 @@ def _end_groups(original: Function, group: Any = None, *, orderly: bool) -> None
             _world.release_and_log(owners)
         original(group)
         _dtensor.forget(set(doomed.values()))
+    if everything:
+        await_drops()
 
 
 def _abort_nccl(original: Function, backend: Any) -> None:
