@@ -386,6 +386,7 @@ TEST_F(LostSlots, AFreeThatNcclSaysHasWorkedIsCheckedOnlyOnRequest) {
 
 TEST_F(LostSlots, OneThatAWarmChildLosesIsReportedThoughItsParentStays) {
   START(8, Verifying({.sharing = Sharing::kAll, .warm = true}));
+  if (!simulated()) GTEST_SKIP() << "the switch cannot make an unmap fail";
   if (Has(gpu::nccl::kOneMulticastObject)) GTEST_SKIP() << "a buffer needs no slot of its own";
   int32_t* const buffer = Allocate(kLarge);
   ASSERT_OK(registry_->Initialize({.tp = 8}));
