@@ -67,6 +67,20 @@ absl::StatusOr<std::vector<std::vector<std::string>>> TradeIds(Call& call, Rende
   return ids;
 }
 
+std::vector<std::pair<std::string, std::string>> GroupSettings(const std::string& lane,
+                                                               const CommunicatorSpec& spec) {
+  constexpr size_t kMostNamed = 16;
+  std::string order = spec.order.empty() ? "ascending" : absl::StrJoin(spec.order, ",");
+  if (spec.order.size() > kMostNamed) {
+    order = absl::StrCat(absl::StrJoin(absl::MakeSpan(spec.order).first(kMostNamed), ","),
+                         ",... (digest ", absl::Hex(StableHash(0, order)), ")");
+  }
+  return {{"the group's lane", lane.empty() ? "none" : lane},
+          {"the group's options", SharingKey(spec.options)},
+          {"the group's nvls_priority", absl::StrCat(spec.options.nvls_priority)},
+          {"the members' order", order}};
+}
+
 }  // namespace
 
 Ballot OpeningBallot(const Call& call) {
@@ -76,16 +90,13 @@ Ballot OpeningBallot(const Call& call) {
 }
 
 void RequireGroupSettings(const std::string& lane, const CommunicatorSpec& spec, Ballot& ballot) {
-  constexpr size_t kMostNamed = 16;
-  ballot.Require("the group's lane", lane.empty() ? "none" : lane);
-  ballot.Require("the group's options", SharingKey(spec.options));
-  ballot.Require("the group's nvls_priority", absl::StrCat(spec.options.nvls_priority));
-  std::string order = spec.order.empty() ? "ascending" : absl::StrJoin(spec.order, ",");
-  if (spec.order.size() > kMostNamed) {
-    order = absl::StrCat(absl::StrJoin(absl::MakeSpan(spec.order).first(kMostNamed), ","),
-                         ",... (digest ", absl::Hex(StableHash(0, order)), ")");
-  }
-  ballot.Require("the members' order", order);
+  for (const auto& [what, value] : GroupSettings(lane, spec)) ballot.Require(what, value);
+}
+
+uint64_t DigestOfGroup(const std::string& lane, const CommunicatorSpec& spec) {
+  uint64_t digest = StableHash(spec.id, spec.name);
+  for (const auto& [what, value] : GroupSettings(lane, spec)) digest = StableHash(digest, value);
+  return digest;
 }
 
 std::shared_ptr<Communicator> CommunicatorFactory::Enrol(

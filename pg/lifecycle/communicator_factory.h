@@ -14,6 +14,8 @@ Ballot OpeningBallot(const Call& call);
 
 // Adds what the members of a further group must agree on.
 void RequireGroupSettings(const std::string& lane, const CommunicatorSpec& spec, Ballot& ballot);
+// Of those settings, the name and the id, for a vote on many groups at once.
+uint64_t DigestOfGroup(const std::string& lane, const CommunicatorSpec& spec);
 
 // What one call makes on this rank.
 struct Batch {

@@ -39,18 +39,30 @@ View FirstView(int size, int spares) {
           .spares = Members::Range(size - spares, spares)};
 }
 
-}  // namespace
-
-void SortAlike(SharedList& list) {
-  std::ranges::sort(list, {}, [](const auto& shared) { return shared->spec().id; });
-}
-
 // A child runs in one order with its siblings, so it stays in its lane.
 bool CanTakeOver(const SharedCommunicator& left, const CommunicatorSpec& wanted,
                  const std::string& lane) {
   return Interchangeable(left.spec(), wanted) &&
          (left.spec().options.nvls_priority < 0) == (wanted.options.nvls_priority < 0) &&
          (left.parent() == nullptr || left.parent()->lane() == lane);
+}
+
+}  // namespace
+
+void SortAlike(SharedList& list) {
+  std::ranges::sort(list, {}, [](const auto& shared) { return shared->spec().id; });
+}
+
+std::shared_ptr<SharedCommunicator> BestToTakeOver(const SharedList& left,
+                                                   const CommunicatorSpec& wanted,
+                                                   const std::string& lane) {
+  std::shared_ptr<SharedCommunicator> first;
+  for (const auto& one : left) {
+    if (!CanTakeOver(*one, wanted, lane)) continue;
+    if (one->spec().name == wanted.name) return one;
+    if (first == nullptr) first = one;
+  }
+  return first;
 }
 
 GroupTable::GroupTable(Ledger& ledger, const Backends& backends, const Options& options, int rank,
@@ -195,11 +207,10 @@ std::shared_ptr<SharedCommunicator> GroupTable::FindIdle(const CommunicatorSpec&
                                                          const SharedList& spoken_for) const {
   SharedList list = idle();
   std::erase_if(list, [&](const auto& one) {
-    return !one->awake() || one->failed() || !CanTakeOver(*one, wanted, lane) ||
-           std::ranges::count(spoken_for, one) > 0;
+    return !one->awake() || one->failed() || std::ranges::count(spoken_for, one) > 0;
   });
   SortAlike(list);
-  return list.empty() ? nullptr : list.front();
+  return BestToTakeOver(list, wanted, lane);
 }
 
 void GroupTable::MakeIdle(const SharedList& list,

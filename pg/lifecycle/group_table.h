@@ -119,8 +119,10 @@ class GroupTable {
 // Puts shared communicators of any origin into an order that all ranks share.
 void SortAlike(SharedList& list);
 
-// Whether one that is left from earlier groups can serve a new one in that lane.
-bool CanTakeOver(const SharedCommunicator& left, const CommunicatorSpec& wanted,
-                 const std::string& lane);
+// Of those left from earlier groups, the first that can serve a new one in that lane, or null. One
+// of the same name goes before the others, since it is connected for that group's kind of traffic.
+std::shared_ptr<SharedCommunicator> BestToTakeOver(const SharedList& left,
+                                                   const CommunicatorSpec& wanted,
+                                                   const std::string& lane);
 
 }  // namespace cohort::internal

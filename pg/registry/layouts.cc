@@ -28,12 +28,8 @@ struct Layouts::Planned {
   // of one hold it and plan its members alike, so they match alike.
   void Match(SharedList candidates) {
     for (size_t i = 0; i < specs.size(); ++i) {
-      const auto match = std::ranges::find_if(candidates, [&](const auto& one) {
-        return CanTakeOver(*one, specs[i], plan.communicators[i].lane);
-      });
-      if (match == candidates.end()) continue;
-      shared[i] = *match;
-      candidates.erase(match);
+      shared[i] = BestToTakeOver(candidates, specs[i], plan.communicators[i].lane);
+      if (shared[i] != nullptr) std::erase(candidates, shared[i]);
     }
     unmatched = std::move(candidates);
   }

@@ -69,9 +69,16 @@ absl::Status WarmUp(Call& call, GroupTable& table, CommunicatorFactory& factory,
   std::erase_if(unmade, [](const auto& one) { return one->communicator() != nullptr; });
   Ballot ballot = table.WithLiveLayout(OpeningBallot(call));
   for (const auto& one : unmade) {
-    if (one->deferral() == SharedCommunicator::Deferral::kUnsettled) ballot.Max("unsettled", 1);
+    if (one->deferral() != SharedCommunicator::Deferral::kUnsettled) continue;
+    ballot.Max("unsettled", 1);
+    ballot.Pledge("deferred", DigestOfGroup(one->lane(), one->spec()), one->spec().members);
   }
   COHORT_ASSIGN_OR_RETURN(const Ballot all, call.Vote(rendezvous, std::move(ballot)));
+  if (!all.Balanced("deferred")) {
+    return absl::InvalidArgumentError(
+        "ranks disagree in WarmUp on a deferred group; all its members must make it, with one "
+        "name, lane, order and set of options. Without GroupSpec::deferred, NewGroup tells which");
+  }
   COHORT_RETURN_IF_ERROR(factory.MakeLazy(call, rendezvous, {unmade, HasHostBackend(call)},
                                           all.MaxOf("unsettled").has_value()));
 

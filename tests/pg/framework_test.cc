@@ -134,6 +134,22 @@ TEST_F(OnNccl, ADeferredGroupCostsNoMessageUntilItIsUsed) {
   EXPECT_EQ(report.Count("communicator", Report::kReleased), 2);
 }
 
+TEST_F(Simulated, WarmUpComparesDeferredGroupsToo) {
+  START(3, {.deadline = kShortDeadline, .lazy = true});
+  const std::vector<GroupSpec> differing = {
+      {.name = absl::StrCat("group ", Rank()), .deferred = true},
+      {.lane = absl::StrCat("lane ", Rank()), .deferred = true},
+      {.options = {.max_ctas = 4 + Rank()}, .deferred = true}};
+  for (const GroupSpec& spec : differing) {
+    if (Rank() < 2) {
+      EXPECT_OK(registry_->NewGroup({0, 1}, spec));
+    }
+    EXPECT_TRUE(Fails(registry_->WarmUp(), {"disagree", "deferred group"}));
+    EXPECT_EQ(sim::LiveCommunicators(), 0);
+    EXPECT_CLEAN(registry_->Destroy());
+  }
+}
+
 TEST_F(Simulated, DeferredGroupsCompareSettingsAtFirstUseAndMeetAtTheirEnd) {
   START(2, {.deadline = kShortDeadline, .lazy = true});
   const GroupSpec differing = {.options = {.max_ctas = 4 + Rank()}, .deferred = true};

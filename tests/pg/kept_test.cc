@@ -1,4 +1,6 @@
 // Recycle, and the later groups that take over what it has left idle.
+#include <map>
+
 #include "tests/pg/fixture.h"
 
 namespace cohort::test {
@@ -37,6 +39,30 @@ TEST_F(Anywhere, RecycleEndsHandlesAndDependentsAndInitializeTakesTheCommunicato
   EXPECT_CLEAN(last);
   EXPECT_EQ(last.Count("communicator", Report::kReleased), 3);
   EXPECT_TRUE(registry_->Inventory().items.empty());
+}
+
+// Another of the same members would have to connect again for this group's kind of traffic.
+TEST_F(Anywhere, EachGroupGetsItsOwnIdleCommunicatorBack) {
+  START(4, {.sharing = Sharing::kNone, .keep_idle = 16});
+  const auto handles = [&] {
+    std::map<std::string, intptr_t> by_name;
+    for (const Group& group : registry_->groups()) {
+      if (group.size() > 1) by_name[group.name()] = group.native()->handle;
+    }
+    return by_name;
+  };
+  ASSERT_OK(registry_->Initialize(TwoByTwo()));
+  const auto first = handles();
+  EXPECT_CLEAN(registry_->Recycle());
+  ASSERT_OK(registry_->Initialize(TwoByTwo()));
+  EXPECT_EQ(handles(), first);
+  const Group tensor = Find(kTensor);
+  const std::vector<int> pair = tensor.ranks();
+  EXPECT_CLEAN(registry_->Recycle());
+  for (const char* name : {"tp-cp", "tp", "expert-dp"}) {
+    ASSERT_OK_AND_ASSIGN(const Group group, registry_->NewGroup(pair, {.name = name}));
+    EXPECT_EQ(group.native()->handle, first.at(name)) << name;
+  }
 }
 
 TEST_F(Anywhere, AFurtherGroupTakesAnIdleCommunicatorOfItsMembersAndOrder) {
