@@ -195,8 +195,12 @@ absl::StatusOr<std::unique_ptr<Registry>> Registry::Create(std::unique_ptr<Boots
   Impl& impl = *registry->impl_;
   absl::Status status =
       transport->joins() ? impl.Join(deadline) : impl.Start(deadline, bad_options);
-  if (status.ok()) status = impl.faults_.Start({registry->impl_, &impl.faults_});
-  if (status.ok() && !transport->joins()) status = impl.PrepareSpare(deadline);
+  if (status.ok()) {
+    // Or a recovery that begins now would take a spare's slow creation for stalled work.
+    const internal::Faults::Handover handover(impl.faults_);
+    status = impl.faults_.Start({registry->impl_, &impl.faults_});
+    if (status.ok() && !transport->joins()) status = impl.PrepareSpare(deadline);
+  }
   impl.faults_.TellOfCall("Create", "", status, began);
   if (!status.ok()) {
     const ScopedDeadline rest(deadline.vote() - internal::Now());

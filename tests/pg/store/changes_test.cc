@@ -184,6 +184,21 @@ TEST_F(Losses, ASpareThatCannotMakeACommunicatorIsNotCountedOn) {
   });
 }
 
+TEST_F(Losses, ARecoveryWaitsForASpareThatIsStillLoadingNccl) {
+  if (!simulated()) GTEST_SKIP() << "it injects a delay";
+  RunRanks(4, {1}, [&](int rank) {
+    if (rank == 3) sim::SetFaults("call=ncclCommInitRankConfig,nth=1,action=delay:2000");
+    const auto registry = Create(rank, 4, {.spares = 1});
+    if (rank < 3) {
+      ASSERT_OK(registry->Initialize({}));
+      KillAfterAStep(*registry, 1);
+    }
+    ASSERT_OK_AND_ASSIGN(const auto change, rank < 3 ? registry->Recover() : registry->StandBy());
+    EXPECT_EQ(change.places, Ranks({0, 3, 2}));
+    ExpectCleanEnd(*registry);
+  });
+}
+
 TEST_F(Losses, RanksThatWaitInAnyGroupAreLetGo) {
   for (const bool warm : {false, true}) {
     RunRanks(7, {0}, [&](int rank) {
