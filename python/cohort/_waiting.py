@@ -13,6 +13,8 @@ T = TypeVar("T")
 _SIGNAL_PERIOD = 0.1
 # How long a call may go on, after a handler has raised, before it is stopped.
 _GRACE = 0.5
+# How long a thread may take to go once its function has ended. Later, its id may be another's.
+_THREAD_EXIT = 1.0
 
 
 class Aside(Generic[T]):
@@ -22,6 +24,7 @@ class Aside(Generic[T]):
         self._function = function
         self._ended = threading.Event()
         self._task = ""
+        self._gone_by = 0.0
         self._value: Any = None
         self.error: BaseException | None = None
         try:
@@ -37,6 +40,7 @@ class Aside(Generic[T]):
         except BaseException as error:
             self.error = error
         del self._function
+        self._gone_by = time.monotonic() + _THREAD_EXIT
         self._ended.set()
 
     def wait(self, seconds: float = float("inf")) -> bool:
@@ -45,7 +49,7 @@ class Aside(Generic[T]):
         while not self._ended.wait(max(0, min(_SIGNAL_PERIOD, until - time.monotonic()))):
             if time.monotonic() >= until:
                 return False
-        while os.path.exists(self._task):
+        while time.monotonic() < self._gone_by and os.path.exists(self._task):
             time.sleep(0)
         self._task = ""
         return True
@@ -80,6 +84,7 @@ def interruptibly(function: Callable[[], T], stop: Callable[[BaseException], obj
 
 
 _drops: list[Aside[None]] = []
+_exiting = threading.Event()
 
 
 def drop_aside(objects: list[Any]) -> None:
@@ -87,6 +92,8 @@ def drop_aside(objects: list[Any]) -> None:
     _drops[:] = [it for it in _drops if not it.wait(0)]
     while objects:
         _drops.append(Aside([objects.pop()].clear))
+    if _exiting.is_set():
+        await_drops()
 
 
 def await_drops() -> None:
@@ -94,6 +101,11 @@ def await_drops() -> None:
         each.wait()
 
 
-# A thread that comes back from a destructor while Python shuts down can crash the process.
-atexit.register(await_drops)
+@atexit.register
+def _before_exit() -> None:
+    """A thread that comes back from a destructor while Python shuts down can crash the process."""
+    _exiting.set()
+    await_drops()
+
+
 os.register_at_fork(after_in_child=_drops.clear)

@@ -22,6 +22,31 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
 
 
+def test_what_an_exit_handler_drops_aside_is_freed_before_python_ends():
+    result = python("""
+import atexit, time
+class Slow:
+    def __del__(self):
+        time.sleep(0.3)
+        print("freed", flush=True)
+atexit.register(lambda: _waiting.drop_aside([Slow()]))  # It runs after Cohort's own.
+from cohort import _waiting
+""")
+    assert result.stdout == "freed\n", result.stderr
+
+
+def test_a_late_wait_is_not_held_by_another_thread_with_the_same_id():
+    result = python("""
+import threading
+from cohort._waiting import Aside
+ended = Aside(int)
+ended._ended.wait()
+ended._task = f"/proc/self/task/{threading.get_native_id()}"
+print(ended.wait())
+""")
+    assert result.stdout == "True\n", result.stderr
+
+
 def test_importing_it_loads_neither_pytorch_nor_mpi():
     code = """
 import sys, cohort

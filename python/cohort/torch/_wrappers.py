@@ -93,7 +93,7 @@ def _end_groups(original: Function, group: Any = None, *, orderly: bool) -> None
             _world.release_and_log(owners)
         original(group)
         _dtensor.forget(set(doomed.values()))
-    if everything:
+    if everything and orderly:
         await_drops()
 
 
