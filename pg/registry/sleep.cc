@@ -77,7 +77,7 @@ absl::Status WarmUp(Call& call, GroupTable& table, CommunicatorFactory& factory,
   if (!all.Balanced("deferred")) {
     return absl::InvalidArgumentError(
         "ranks disagree in WarmUp on a deferred group; all its members must make it, with one "
-        "name, lane, order and set of options. Without GroupSpec::deferred, NewGroup tells which");
+        "name, lane, order and set of options. With the option lazy off, NewGroup tells which");
   }
   COHORT_RETURN_IF_ERROR(factory.MakeLazy(call, rendezvous, {unmade, HasHostBackend(call)},
                                           all.MaxOf("unsettled").has_value()));
