@@ -88,6 +88,16 @@ class Multicast : public RegistryTest {
     EXPECT_EQ(Slots(), slots_left);
   }
 
+  absl::StatusOr<Report> SumInARegisteredBufferAndDestroy() {
+    int32_t* const buffer = Allocate(kLarge);
+    const Group group = All();
+    COHORT_RETURN_IF_ERROR(Register(group, buffer, kLarge));
+    ExpectSum(group, buffer, buffer);
+    Report report = registry_->Destroy();
+    ExpectVerifiedClean(report);
+    return report;
+  }
+
   static int Stranded(const Report& report) {
     int slots = 0;
     for (const Report::Item& item : report.items) {
@@ -292,24 +302,14 @@ TEST_F(Multicast, ACallersOwnNcclGroupLaunchesNoRehearsal) {
 
 TEST_F(Multicast, ANonblockingGroupLeavesABufferUnregisteredAndSaysSo) {
   START(8, Verifying({.nonblocking = true}));
-  int32_t* const buffer = Allocate(kLarge);
-  const Group group = All();
-  ASSERT_OK(Register(group, buffer, kLarge));
-  ExpectSum(group, buffer, buffer);
-  const Report report = registry_->Destroy();
-  ExpectVerifiedClean(report);
+  ASSERT_OK_AND_ASSIGN(const Report report, SumInARegisteredBufferAndDestroy());
   EXPECT_EQ(report.items[0].detail.starts_with("not registered"),
             Has(gpu::nccl::kBindsBufferTwice));
 }
 
 TEST_F(Multicast, WhereFaultsAreContainedABufferIsLeftUnregistered) {
   START(8, Verifying({.contain_faults = true}));
-  int32_t* const buffer = Allocate(kLarge);
-  const Group group = All();
-  ASSERT_OK(Register(group, buffer, kLarge));
-  ExpectSum(group, buffer, buffer);
-  const Report report = registry_->Destroy();
-  ExpectVerifiedClean(report);
+  ASSERT_OK_AND_ASSIGN(const Report report, SumInARegisteredBufferAndDestroy());
   EXPECT_TRUE(Mentions(report.items[0].detail, {"not registered", "abort"}));
 }
 
@@ -505,7 +505,6 @@ TEST_F(Alone, TheNetworkPluginOutlastsEveryRegistry) {
   EXPECT_EQ(sim::LiveCommunicators(), Has(gpu::nccl::kForgetsNetPlugin) ? 1 : 0);
 }
 
-// Two nodes of four ranks, which one NVLink fabric joins.
 TEST_F(Alone, ABarrierWhoseLateBindFailsIsAnError) {
   START(4);
   const Group group = All();
@@ -515,6 +514,7 @@ TEST_F(Alone, ABarrierWhoseLateBindFailsIsAnError) {
   EXPECT_GT(Stranded(registry_->Destroy()), 0);
 }
 
+// Two nodes of four ranks, which one NVLink fabric joins.
 TEST_F(Alone, ARackIsOneDomainWhoseGroupsCanBeMadeInAnyOrder) {
   START(8, {.nvls = {.reserve = 128, .refuse_when_short = true, .probe = false}});
   if (Rank() % 4 == 0) {

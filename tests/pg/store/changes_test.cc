@@ -117,7 +117,17 @@ class Changes : public ForkedTest {
   }
 };
 
-class Losses : public Changes {};
+class Losses : public Changes {
+ protected:
+  // Ranks 0 to 2 make a layout and lose rank 1. The others stand by.
+  absl::StatusOr<Registry::Change> ReplaceRankOne(Registry& registry) const {
+    if (registry.info().rank >= 3) return registry.StandBy();
+    COHORT_RETURN_IF_ERROR(registry.Initialize({}));
+    KillAfterAStep(registry, 1);
+    return registry.Recover();
+  }
+};
+
 class Joins : public Changes {};
 
 TEST_F(Losses, ASpareTakesThePlaceAndOnlyTheLostRanksCommunicatorsAreMadeAgain) {
@@ -174,11 +184,7 @@ TEST_F(Losses, ASpareThatCannotMakeACommunicatorIsNotCountedOn) {
       return ExpectNoCommunicator();
     }
     const auto registry = Create(rank, 5, {.spares = 2});
-    if (rank < 3) {
-      ASSERT_OK(registry->Initialize({}));
-      KillAfterAStep(*registry, 1);
-    }
-    ASSERT_OK_AND_ASSIGN(const auto change, rank < 3 ? registry->Recover() : registry->StandBy());
+    ASSERT_OK_AND_ASSIGN(const auto change, ReplaceRankOne(*registry));
     EXPECT_EQ(change.places, Ranks({0, 4, 2}));
     ExpectCleanEnd(*registry);
   });
@@ -189,11 +195,7 @@ TEST_F(Losses, ARecoveryWaitsForASpareThatIsStillLoadingNccl) {
   RunRanks(4, {1}, [&](int rank) {
     if (rank == 3) sim::SetFaults("call=ncclCommInitRankConfig,nth=1,action=delay:2000");
     const auto registry = Create(rank, 4, {.spares = 1});
-    if (rank < 3) {
-      ASSERT_OK(registry->Initialize({}));
-      KillAfterAStep(*registry, 1);
-    }
-    ASSERT_OK_AND_ASSIGN(const auto change, rank < 3 ? registry->Recover() : registry->StandBy());
+    ASSERT_OK_AND_ASSIGN(const auto change, ReplaceRankOne(*registry));
     EXPECT_EQ(change.places, Ranks({0, 3, 2}));
     ExpectCleanEnd(*registry);
   });
@@ -222,11 +224,7 @@ TEST_F(Losses, OnASlowStoreOnlyTheDeadRankIsNamed) {
   store_->latency = absl::Milliseconds(10);
   RunRanks(4, {1}, [&](int rank) {
     const auto registry = Create(rank, 4, {.spares = 1});
-    if (rank < 3) {
-      ASSERT_OK(registry->Initialize({}));
-      KillAfterAStep(*registry, 1);
-    }
-    ASSERT_OK_AND_ASSIGN(const auto change, rank < 3 ? registry->Recover() : registry->StandBy());
+    ASSERT_OK_AND_ASSIGN(const auto change, ReplaceRankOne(*registry));
     EXPECT_EQ(change.places, Ranks({0, 3, 2}));
     EXPECT_EQ(change.lost.ToString(), "1");
     ExpectCleanEnd(*registry);
