@@ -94,7 +94,7 @@ class Registry {
   };
 
   // Collective over the bootstrap's ranks. With a JoinBootstrap, it returns once they have admitted
-  // this process as a spare.
+  // this process as a spare. Each of Options::spares also tries NCCL by itself, and can fail alone.
   static absl::StatusOr<std::unique_ptr<Registry>> Create(std::unique_ptr<Bootstrap> bootstrap,
                                                           Options options = {});
 

@@ -16,7 +16,7 @@ namespace cohort::internal {
 // communicators of ranks that have gone; it never waits, or this rank would look lost. Thread-safe.
 class Faults {
  public:
-  // While one lives, a change of ranks deals with any fault, and the watchdog aborts nothing.
+  // While one lives, the call that holds it deals with any fault, and the watchdog aborts nothing.
   class Handover {
    public:
     explicit Handover(Faults& faults) : faults_(faults) { faults_.handed_over_ = true; }
